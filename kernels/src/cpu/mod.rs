@@ -1,0 +1,1 @@
+//! Tuned kernels: vectorised, threaded, and free of allocation.

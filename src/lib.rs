@@ -1,0 +1,1 @@
+//! Train neural networks with programs that the compiler checks.
