@@ -4,7 +4,11 @@
 //! either the plain loops in `reference` or the tuned code in `cpu`, as the `Engine` says.
 
 mod cpu;
+mod engine;
+mod isa;
 mod reference;
 mod target;
 
+pub use engine::{Engine, EngineError};
+pub use isa::Isa;
 pub use target::{Store, Target};
