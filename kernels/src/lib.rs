@@ -3,12 +3,22 @@
 //! Each public module describes one family of problems. Its methods check the lengths of their slices once, then run
 //! either the plain loops in `reference` or the tuned code in `cpu`, as the `Engine` says.
 
+mod axis;
+pub mod binary;
+pub mod copy;
 mod cpu;
 mod engine;
+mod index_error;
 mod isa;
+mod lengths;
+pub mod optimizer;
+pub mod random;
 mod reference;
 mod target;
+pub mod unary;
 
+pub use axis::{Axis, MAX_RANK};
 pub use engine::{Engine, EngineError};
+pub use index_error::IndexError;
 pub use isa::Isa;
 pub use target::{Store, Target};

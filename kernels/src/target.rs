@@ -36,4 +36,17 @@ impl<'a> Target<'a> {
         }
         self.values
     }
+
+    /// Stores one element of a result.
+    #[inline]
+    pub(crate) fn put(&mut self, index: usize, value: f64) {
+        let slot = &mut self.values[index];
+        *slot = if self.store == Store::Add { f64::from(*slot) + value } else { value } as f32;
+    }
+
+    /// The target for a range of the elements.
+    #[inline]
+    pub(crate) fn part(&mut self, range: std::ops::Range<usize>) -> Target<'_> {
+        Target { values: &mut self.values[range], store: self.store }
+    }
 }
