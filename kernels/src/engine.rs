@@ -6,18 +6,20 @@ use crate::Isa;
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::float_mode::FlushDenormals;
 use crate::cpu::pool::{MAX_THREADS, Pool};
+use crate::cpu::workspace::Workspaces;
 
 /// Chooses between the reference and the tuned kernels, and owns the threads of the latter.
 pub struct Engine {
     isa: Isa,
     /// `None` on the reference.
     pool: Option<Pool>,
+    pub(crate) workspaces: Workspaces,
 }
 
 impl Engine {
     /// Plain loops with f64 accumulation, on the caller's thread.
     pub fn reference() -> Self {
-        Self { isa: Isa::Portable, pool: None }
+        Self { isa: Isa::Portable, pool: None, workspaces: Workspaces::new(0) }
     }
 
     /// The tuned kernels for `isa`, on `threads` threads of which the caller's is one.
@@ -28,7 +30,8 @@ impl Engine {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(EngineError::ThreadCount(threads));
         }
-        Ok(Self { isa, pool: Some(Pool::new(threads).map_err(EngineError::Spawn)?) })
+        let pool = Pool::new(threads).map_err(EngineError::Spawn)?;
+        Ok(Self { isa, pool: Some(pool), workspaces: Workspaces::new(threads) })
     }
 
     /// Whether kernels run their reference loops.
@@ -44,6 +47,11 @@ impl Engine {
     /// The instruction set; [`Isa::Portable`] on the reference.
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    /// The memory that the engine holds for its threads to pack the operands of matrix products into.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspaces.bytes()
     }
 
     /// Runs a whole step with denormal numbers flushed to zero, then restores the caller's floating-point mode, also
@@ -103,6 +111,11 @@ impl Engine {
         let scratch = Disjoint::new(scratch);
         // SAFETY: pieces that run at the same time have different workers.
         self.run(pieces, &|piece, worker| work(piece, unsafe { scratch.chunk(worker, scratch_len) }));
+    }
+
+    /// [`Self::parallel`], with a workspace lent to each piece, which must not start parallel work of its own.
+    pub(crate) fn parallel_with_workspace(&self, pieces: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+        self.run(pieces, &|piece, worker| self.workspaces.with(worker, |workspace| work(piece, workspace)));
     }
 
     fn run(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) {

@@ -5,12 +5,16 @@
 
 mod axis;
 pub mod binary;
+pub mod conv;
 pub mod copy;
 mod cpu;
 mod engine;
+mod extent;
 mod index_error;
 mod isa;
 mod lengths;
+pub mod linear;
+pub mod matmul;
 pub mod optimizer;
 pub mod random;
 mod reference;

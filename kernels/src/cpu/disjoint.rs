@@ -22,6 +22,10 @@ impl<'a, T> Disjoint<'a, T> {
         self.len
     }
 
+    pub fn as_mut_ptr(&self) -> *mut T {
+        self.start
+    }
+
     /// The elements in `range`, which is checked against the length.
     ///
     /// # Safety

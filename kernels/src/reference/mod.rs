@@ -1,6 +1,8 @@
 //! Plain loops with f64 accumulation: the specification of each tuned kernel.
 
 pub(crate) mod binary;
+pub(crate) mod conv;
+pub(crate) mod matmul;
 pub(crate) mod optimizer;
 pub(crate) mod special;
 pub(crate) mod unary;

@@ -1,0 +1,113 @@
+//! Filters that see one channel each. Nothing is summed over channels, so they are the lanes of the vectors.
+
+use super::direct::Window;
+use crate::cpu::product::{Finish, Output, Right, panel_width};
+use crate::cpu::simd::{Simd, Vector, dispatch};
+use crate::extent::extent;
+use crate::{Isa, Store};
+
+/// Independent sums, enough to hide the latency of an addition.
+const SUMS: usize = 8;
+
+impl Window<'_> {
+    /// Panics unless whole vectors can be read under every tap of these results.
+    fn assert_covers(&self, patch_rows: usize, channels: usize, lanes: usize) {
+        let results = [(patch_rows, self.results.jump), (self.patch_columns, self.results.step)];
+        let taps = [(self.tap_rows, self.taps.jump), (self.tap_columns, self.taps.step)];
+        assert!(
+            extent(results.into_iter().chain(taps).chain([(channels.next_multiple_of(lanes), 1)])) <= self.values.len()
+        );
+    }
+}
+
+/// `filter` is a packed matrix of `[taps, channels]`.
+pub fn correlate(isa: Isa, window: Window, filter: Right, finish: Finish, output: Output) {
+    dispatch!(isa, |simd| correlate_with(simd, window, filter, panel_width(isa), finish, output));
+}
+
+#[inline(always)]
+fn correlate_with<S: Simd>(
+    simd: S,
+    window: Window,
+    filter: Right,
+    panel_width: usize,
+    finish: Finish,
+    mut output: Output,
+) {
+    let (pixels, channels) = (output.rows(), output.columns());
+    window.assert_covers(pixels.div_ceil(window.patch_columns), channels, S::LANES);
+    let (mut row, mut column) = (0, 0);
+    for first in (0..pixels).step_by(SUMS) {
+        // A short group repeats the window's first pixel.
+        let mut starts = [0; SUMS];
+        for start in starts.iter_mut().take(pixels - first) {
+            *start = row * window.results.jump + column * window.results.step;
+            (row, column) = if column + 1 == window.patch_columns { (row + 1, 0) } else { (row, column + 1) };
+        }
+        for channel in (0..channels).step_by(S::LANES) {
+            let mut sums = [simd.zero(); SUMS];
+            let mut tap = channel / panel_width * filter.panel_stride + channel % panel_width;
+            for tap_row in 0..window.tap_rows {
+                for tap_column in 0..window.tap_columns {
+                    let weight = simd.load(&filter.values[tap..]);
+                    let offset = tap_row * window.taps.jump + tap_column * window.taps.step + channel;
+                    for (sum, start) in sums.iter_mut().zip(starts) {
+                        // SAFETY: `assert_covers` has checked this result, tap and vector.
+                        *sum = unsafe { simd.read(window.values.as_ptr().add(start + offset)) }.mul_add(weight, *sum);
+                    }
+                    tap += filter.depth.step;
+                }
+            }
+            for (index, sum) in sums.into_iter().enumerate() {
+                if first + index < pixels {
+                    let offset = (first + index) * output.stride() + channel;
+                    finish.store_vector(simd, sum, offset, channel, &mut output.row(first + index)[channel..]);
+                }
+            }
+        }
+    }
+}
+
+/// Sums `window · dy` over the pixels of a patch, into a matrix of `[taps, channels]`.
+pub fn weight_gradient(isa: Isa, window: Window, patch_rows: usize, dy: Right, store: Store, sum: &mut Output) {
+    dispatch!(isa, |simd| weight_gradient_with(simd, window, patch_rows, dy, store, sum));
+}
+
+#[inline(always)]
+fn weight_gradient_with<S: Simd>(
+    simd: S,
+    window: Window,
+    patch_rows: usize,
+    dy: Right,
+    store: Store,
+    sum: &mut Output,
+) {
+    /// A whole 3×3 filter.
+    const TAPS: usize = SUMS + 1;
+    let (taps, channels) = (window.tap_rows * window.tap_columns, sum.columns());
+    window.assert_covers(patch_rows, channels, S::LANES);
+    for first in (0..taps).step_by(TAPS) {
+        // A short group repeats the first tap.
+        let mut starts = [0; TAPS];
+        for (start, tap) in starts.iter_mut().zip(first..taps) {
+            *start = tap / window.tap_columns * window.taps.jump + tap % window.tap_columns * window.taps.step;
+        }
+        for channel in (0..channels).step_by(S::LANES) {
+            let (mut sums, count) = ([simd.zero(); TAPS], S::LANES.min(channels - channel));
+            for row in 0..patch_rows {
+                for column in 0..window.patch_columns {
+                    let gradient = &dy.values[row * dy.depth.jump + column * dy.depth.step + channel..][..count];
+                    let gradient = simd.load_partial(gradient);
+                    let offset = row * window.results.jump + column * window.results.step + channel;
+                    for (sum, start) in sums.iter_mut().zip(starts) {
+                        // SAFETY: `assert_covers` has checked this result, tap and vector.
+                        *sum = unsafe { simd.read(window.values.as_ptr().add(start + offset)) }.mul_add(gradient, *sum);
+                    }
+                }
+            }
+            for (tap, vector) in (first..taps).zip(sums) {
+                Finish::plain(store).store_vector(simd, vector, 0, 0, &mut sum.row(tap)[channel..]);
+            }
+        }
+    }
+}

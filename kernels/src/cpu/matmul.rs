@@ -1,0 +1,164 @@
+//! Matrix products: cut into a block for each thread, and each of those into blocks that fit the caches.
+
+use std::ops::Range;
+
+use super::disjoint::Disjoint;
+use super::product::{Finish, Matrix, Output, Product, ROW_UNIT, Right, lanes, pack, panel_width};
+use super::simd::{Simd, Vector, dispatch};
+use crate::matmul::{Batch, Epilogue, Matmul};
+use crate::{Engine, Isa, Store, Target};
+
+/// The fewest multiply-adds that are worth a thread: a few microseconds.
+const PIECE_WORK: usize = 1 << 18;
+/// Pieces with more multiply-adds than this are cut finer, so that a thread that falls behind can be helped.
+const LARGE_PIECE_WORK: usize = 1 << 27;
+/// The depth that is summed in registers between two visits to the result.
+const DEPTH_BLOCK: usize = 256;
+/// The rows that meet one panel of the right operand before the next panel does.
+const ROW_BLOCK: usize = 2 * ROW_UNIT;
+/// Up to this many rows or columns, a product is as slow as reading its larger operand.
+const SKINNY: usize = 4;
+
+/// How many pieces are worth making of this many multiply-adds.
+pub fn pieces_for(engine: &Engine, work: usize) -> usize {
+    (work / PIECE_WORK).clamp(1, engine.threads())
+}
+
+/// Part `index` of `0..len`, when that is cut at multiples of `unit` into `parts` that are as equal as can be.
+pub fn even_part(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let units = len.div_ceil(unit);
+    let boundary = |index: usize| ((units / parts * index + index.min(units % parts)) * unit).min(len);
+    boundary(index)..boundary(index + 1)
+}
+
+/// `0..len` in equal blocks of at most `most`, a multiple of `unit`. An empty range has one empty block.
+pub fn even_blocks(len: usize, unit: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts = len.div_ceil(most).max(1);
+    (0..parts).map(move |index| if parts == 1 { 0..len } else { even_part(len, unit, parts, index) })
+}
+
+pub fn run(engine: &Engine, product: &Matmul, batch: Batch, a: &[f32], b: &[f32], epilogue: Epilogue, c: Target) {
+    let (isa, results, terms) = (engine.isa(), batch.results(), batch.terms());
+    let work = [product.rows.max(2 * SKINNY), product.columns.max(lanes(isa)), product.depth, results, terms];
+    let work = work.into_iter().fold(1, usize::saturating_mul);
+    let mut pieces = pieces_for(engine, work);
+    if pieces > 1 {
+        pieces *= (work / pieces / LARGE_PIECE_WORK).clamp(1, 4);
+    }
+    // A few results that the pieces do not divide are each cut up, to keep the threads level.
+    let is_level = results.is_multiple_of(pieces) || results >= 4 * pieces;
+    let (row_parts, column_parts) = if is_level { (1, 1) } else { grid(isa, product, pieces) };
+    let blocks = results * row_parts * column_parts;
+    let pieces = pieces.min(blocks);
+
+    let finish = Finish { alpha: product.alpha, store: c.store, epilogue };
+    let c = Disjoint::new(c.values);
+    engine.parallel_with_workspace(pieces, |piece, workspace| {
+        for block in even_part(blocks, 1, pieces, piece) {
+            let result = block / (row_parts * column_parts);
+            let rows = even_part(product.rows, 2, row_parts, block / column_parts % row_parts);
+            let columns = even_part(product.columns, lanes(isa), column_parts, block % column_parts);
+            let offset = batch.result_offset(result) + rows.start * product.c_row_stride + columns.start;
+            let finish = finish.at(offset, columns.start);
+            // A sum of no terms is a product of no depth.
+            let depth = if terms == 0 { 0 } else { product.depth };
+            for term in 0..terms.max(1) {
+                let (a_start, b_start) = if depth == 0 { (0, 0) } else { batch.operand_offsets(result, term) };
+                let a = Matrix { values: &a[a_start..], strides: product.a }.at(rows.start, 0);
+                let b = Matrix { values: &b[b_start..], strides: product.b }.at(0, columns.start);
+                // SAFETY: the blocks of a result do not overlap, and `Matmul` has checked that results do not.
+                let c = unsafe { Output::shared(&c, offset, rows.len(), columns.len(), product.c_row_stride) };
+                multiply(isa, a, b, depth, finish.term(term == 0, term + 1 >= terms), c, workspace);
+            }
+        }
+    });
+}
+
+/// Into how many parts to cut the rows and the columns, for at most `pieces` blocks that finish soonest.
+fn grid(isa: Isa, product: &Matmul, pieces: usize) -> (usize, usize) {
+    let (row_units, column_units) = (product.rows.div_ceil(2), product.columns.div_ceil(lanes(isa)));
+    let grids = (1..=pieces.min(row_units)).map(|row_parts| (row_parts, (pieces / row_parts).min(column_units)));
+    // Fetching and packing a column of `b` costs about as much as 24 more rows, and a row of `a` as one more vector.
+    let cost = |&(row_parts, column_parts): &(usize, usize)| {
+        (2 * row_units.div_ceil(row_parts) + 24) * (column_units.div_ceil(column_parts) + 1)
+    };
+    grids.min_by_key(cost).unwrap_or((1, 1))
+}
+
+/// One thread's product.
+fn multiply(isa: Isa, a: Matrix, b: Matrix, depth: usize, finish: Finish, mut c: Output, workspace: &mut [f32]) {
+    let (rows, columns, width) = (c.rows(), c.columns(), panel_width(isa));
+    if rows.min(columns) <= SKINNY && a.strides.column == 1 && b.strides.row == 1 && depth >= 2 * lanes(isa) {
+        return dispatch!(isa, |simd| dot_products(simd, a, b, depth, finish, c));
+    }
+    // Packing pays when it transposes, or when scattered rows would be read several times.
+    let packs_b = (b.strides.column != 1 && columns > 1) || (rows > 2 * SKINNY && b.strides.row > 2 * width);
+    let packs_a = a.strides.row == 1 && a.strides.column > 128 && columns > width;
+    let (a_buffer, b_buffer) = workspace.split_at_mut(DEPTH_BLOCK * ROW_BLOCK);
+    // Scattered rows that are used in place go a few at a time: the processor follows only so many streams.
+    let depth_block = if !packs_b && b.strides.row > 2 * width { 16 } else { DEPTH_BLOCK };
+    let column_block = match (packs_b, rows <= ROW_BLOCK && !packs_a && b.strides.column != 1) {
+        (false, _) => columns.next_multiple_of(width),
+        // Each panel is used only once, so it is best used at once.
+        (true, true) => width,
+        (true, false) => b_buffer.len() / depth.clamp(1, DEPTH_BLOCK).next_multiple_of(16) / width * width,
+    };
+
+    for columns in even_blocks(columns, width, column_block) {
+        for steps in even_blocks(depth, 16, depth_block) {
+            let b = b.at(steps.start, columns.start);
+            let right = if packs_b {
+                pack(isa, b, steps.len(), columns.len(), b_buffer)
+            } else {
+                Right::in_place(isa, b.values, b.strides.row)
+            };
+            let finish = finish.term(steps.start == 0, steps.end == depth);
+            for first in (0..rows).step_by(ROW_BLOCK) {
+                let rows = first..rows.min(first + ROW_BLOCK);
+                let mut a = a.at(first, steps.start);
+                if packs_a {
+                    a.transposed().copy_to_panels(isa, steps.len(), rows.len(), ROW_BLOCK, a_buffer);
+                    a = Matrix::with_rows(a_buffer, ROW_BLOCK).transposed();
+                }
+                let finish = finish.at(first * c.stride() + columns.start, columns.start);
+                Product::new(a, right, steps.len()).run(isa, finish, c.part(rows, columns.clone()));
+            }
+        }
+    }
+}
+
+/// A skinny product whose operands are both contiguous along the depth, which is then the axis to vectorise.
+#[inline(always)]
+fn dot_products<S: Simd>(simd: S, a: Matrix, b: Matrix, depth: usize, finish: Finish, mut c: Output) {
+    const GROUP: usize = 4;
+    let is_wide = c.rows() <= c.columns();
+    let (few, few_count, many, many_count) =
+        if is_wide { (a, c.rows(), b.transposed(), c.columns()) } else { (b.transposed(), c.columns(), a, c.rows()) };
+    let whole = depth / S::LANES * S::LANES;
+    for first in (0..many_count).step_by(GROUP) {
+        // A short group repeats its last line.
+        let group: [_; GROUP] = std::array::from_fn(|i| &many.at((first + i).min(many_count - 1), 0).values[..depth]);
+        for index in 0..few_count {
+            let line = &few.at(index, 0).values[..depth];
+            let mut sums = [simd.zero(); GROUP];
+            for (sum, other) in sums.iter_mut().zip(group) {
+                *sum = simd.load_partial(&line[whole..]) * simd.load_partial(&other[whole..]);
+            }
+            for k in (0..whole).step_by(S::LANES) {
+                for (sum, other) in sums.iter_mut().zip(group) {
+                    // SAFETY: both lines have `depth` elements, and the vector ends at or before `whole`.
+                    *sum = unsafe { simd.read(line.as_ptr().add(k)).mul_add(simd.read(other.as_ptr().add(k)), *sum) };
+                }
+            }
+            for (other, sum) in (first..many_count).zip(sums) {
+                let (row, column) = if is_wide { (index, other) } else { (other, index) };
+                let Epilogue { bias, residual, relu } = finish.epilogue;
+                let mut value = finish.alpha * sum.sum() + bias.map_or(0.0, |bias| bias[column]);
+                value += residual.map_or(0.0, |residual| residual[row * c.stride() + column]);
+                let target = &mut c.row(row)[column];
+                value += if finish.store == Store::Add { *target } else { 0.0 };
+                *target = if relu && value < 0.0 { 0.0 } else { value };
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The one register-blocked product under matrix multiplication, convolution, attention and recurrences.
+//!
+//! A tile of the result stays in registers while, for each step of the depth, a row of the right operand is loaded as
+//! vectors and a column of the left one is broadcast element by element. So the left operand can lie anywhere, even
+//! in the overlapping windows of an image, and only the right one ever needs [packing](pack).
+//!
+//! A [`Product`] runs on one thread and knows nothing of caches: its callers cut their problems to fit.
+
+mod output;
+mod pack;
+mod tile;
+
+pub use output::Output;
+pub use pack::{Matrix, pack};
+
+use super::simd::{Simd, Vector, dispatch};
+use crate::extent::extent;
+use crate::matmul::Epilogue;
+use crate::{Isa, Store};
+
+/// A multiple of the height of every tile: row counts that it divides leave no short tile.
+pub const ROW_UNIT: usize = 24;
+
+/// The elements of a vector.
+pub fn lanes(isa: Isa) -> usize {
+    match isa {
+        Isa::Avx512 => 16,
+        Isa::Avx2 => 8,
+        Isa::Neon | Isa::Portable => 4,
+    }
+}
+
+/// The columns of the widest tile: four vectors where there are 32 registers, and two where there are 16.
+pub fn panel_width(isa: Isa) -> usize {
+    lanes(isa) * if matches!(isa, Isa::Avx512 | Isa::Neon) { 4 } else { 2 }
+}
+
+/// The offsets of an index that is counted in runs: `step` apart inside a run, and `jump` from one run's start to the
+/// next one's. The pixels of a window in an image are such an index.
+#[derive(Clone, Copy, Debug)]
+pub struct Walk {
+    pub step: usize,
+    pub jump: usize,
+}
+
+impl Walk {
+    /// For an index that has one run.
+    pub fn straight(step: usize) -> Self {
+        Self { step, jump: 0 }
+    }
+}
+
+/// The operand whose elements are broadcast.
+#[derive(Clone, Copy)]
+pub struct Left<'a> {
+    pub values: &'a [f32],
+    /// How many rows make a run.
+    pub run_rows: usize,
+    pub rows: Walk,
+    pub depth: Walk,
+}
+
+impl<'a> From<Matrix<'a>> for Left<'a> {
+    fn from(Matrix { values, strides }: Matrix<'a>) -> Self {
+        Self { values, run_rows: usize::MAX, rows: Walk::straight(strides.row), depth: Walk::straight(strides.column) }
+    }
+}
+
+/// The operand that is loaded as vectors. Its columns are adjacent inside each panel of [`panel_width`].
+#[derive(Clone, Copy)]
+pub struct Right<'a> {
+    pub values: &'a [f32],
+    pub depth: Walk,
+    /// From one panel's start to the next one's.
+    pub panel_stride: usize,
+}
+
+impl<'a> Right<'a> {
+    /// A matrix whose rows are contiguous, used where it lies.
+    pub fn in_place(isa: Isa, values: &'a [f32], row_stride: usize) -> Self {
+        Self { values, depth: Walk::straight(row_stride), panel_stride: panel_width(isa) }
+    }
+}
+
+/// How sums become results: `relu(alpha · sum + bias + residual + what the output held)`.
+#[derive(Clone, Copy)]
+pub struct Finish<'a> {
+    pub alpha: f32,
+    pub store: Store,
+    /// The residual has the output's row stride.
+    pub epilogue: Epilogue<'a>,
+}
+
+impl Finish<'_> {
+    pub fn plain(store: Store) -> Self {
+        Self { alpha: 1.0, store, epilogue: Epilogue::default() }
+    }
+
+    /// For the part of the output that starts `offset` elements in, in `column`.
+    pub fn at(mut self, offset: usize, column: usize) -> Self {
+        self.epilogue.bias = self.epilogue.bias.map(|bias| &bias[column..]);
+        self.epilogue.residual = self.epilogue.residual.map(|residual| &residual[offset..]);
+        self
+    }
+
+    /// Finishes up to one vector of results, for kernels that do their own sums. `offset` and `column` are as in
+    /// [`Self::at`].
+    #[inline(always)]
+    pub fn store_vector<S: Simd>(&self, simd: S, sum: S::Vector, offset: usize, column: usize, target: &mut [f32]) {
+        let mut value = sum * simd.splat(self.alpha);
+        if self.store == Store::Add {
+            value = value + simd.load_partial(target);
+        }
+        if let Some(bias) = self.epilogue.bias {
+            value = value + simd.load_partial(&bias[column..]);
+        }
+        if let Some(residual) = self.epilogue.residual {
+            value = value + simd.load_partial(&residual[offset..]);
+        }
+        if self.epilogue.relu { value.max(simd.zero()) } else { value }.store_partial(target);
+    }
+
+    /// For one of several products that add up to the result. The last one applies the epilogue.
+    pub fn term(self, is_first: bool, is_last: bool) -> Self {
+        let store = if is_first { self.store } else { Store::Add };
+        Self { store, epilogue: if is_last { self.epilogue } else { Epilogue::default() }, ..self }
+    }
+}
+
+/// `left · right`, over a depth of `runs` runs. The output gives the rows and columns.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub left: Left<'a>,
+    pub right: Right<'a>,
+    pub runs: usize,
+    pub run_len: usize,
+}
+
+impl<'a> Product<'a> {
+    /// A product whose depth is one run.
+    pub fn new(left: impl Into<Left<'a>>, right: Right<'a>, depth: usize) -> Self {
+        Self { left: left.into(), right, runs: 1, run_len: depth }
+    }
+
+    /// Panics if an operand is too short.
+    pub fn run(&self, isa: Isa, finish: Finish, output: Output) {
+        let (rows, columns) = (output.rows(), output.columns());
+        if rows == 0 || columns == 0 {
+            return;
+        }
+        let Self { left, right, runs, run_len } = *self;
+        let depth = |walk: Walk| [(runs, walk.jump), (run_len, walk.step)];
+        let row_runs = if rows <= left.run_rows { 1 } else { rows.div_ceil(left.run_rows) };
+        let row_axes = [(row_runs, left.rows.jump), (rows.min(left.run_rows), left.rows.step)];
+        assert!(extent(row_axes.into_iter().chain(depth(left.depth))) <= left.values.len());
+        assert!(finish.epilogue.bias.is_none_or(|bias| bias.len() >= columns));
+        assert!(finish.epilogue.residual.is_none_or(|residual| residual.len() >= output.extent()));
+
+        let (lanes, width) = (lanes(isa), panel_width(isa));
+        let (mut start, mut first) = (0usize, 0);
+        while first < columns {
+            let count = width.min(columns - first);
+            let fits = |count: usize| {
+                let len = extent(depth(right.depth).into_iter().chain([(count, 1)]));
+                len <= right.values.len().saturating_sub(start)
+            };
+            let run = |skip: usize, count: usize, is_masked: bool| {
+                let panel = tile::Panel::new(self, start.wrapping_add(skip), &finish, &output, first + skip, count);
+                // SAFETY: the left operand and the epilogue were checked above, and each caller checks the panel.
+                dispatch!(isa, |simd| unsafe { panel.run(simd, is_masked) });
+            };
+            // Lanes beyond the last column are never stored, so they may hold anything that the slice has there.
+            if fits((count + lanes - 1) & !(lanes - 1)) {
+                run(0, count, false);
+            } else {
+                assert!(fits(count));
+                let whole = count & !(lanes - 1);
+                if whole > 0 {
+                    run(0, whole, false);
+                }
+                run(whole, count - whole, true);
+            }
+            (start, first) = (start.saturating_add(right.panel_stride), first + count);
+        }
+    }
+}

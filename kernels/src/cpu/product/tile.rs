@@ -1,0 +1,231 @@
+//! The innermost loops: one panel of a product, a tile of registers at a time.
+
+use std::ptr;
+
+use super::{Finish, Output, Product, Walk};
+use crate::Store;
+use crate::cpu::simd::{Simd, Vector, prefetch};
+
+/// All rows of a product, for at most one tile's width of columns.
+pub struct Panel {
+    left: *const f32,
+    run_rows: usize,
+    left_rows: Walk,
+    left_depth: Walk,
+    right: *const f32,
+    right_depth: Walk,
+    runs: usize,
+    run_len: usize,
+    output: *mut f32,
+    output_stride: usize,
+    rows: usize,
+    columns: usize,
+    alpha: f32,
+    /// The bias, the residual and the output's earlier values, as far as there are any, each with its row stride.
+    addends: [(*const f32, usize); 3],
+    addend_count: usize,
+    relu: bool,
+}
+
+impl Panel {
+    /// The columns `first..first + columns`, which start `right_offset` elements into the right operand.
+    #[inline]
+    pub fn new(
+        product: &Product,
+        right_offset: usize,
+        finish: &Finish,
+        output: &Output,
+        first: usize,
+        columns: usize,
+    ) -> Self {
+        let (mut addends, mut addend_count) = ([(ptr::null(), 0); 3], 0);
+        let mut push = |addend: Option<*const f32>, stride| {
+            if let Some(start) = addend {
+                addends[addend_count] = (start.wrapping_add(first), stride);
+                addend_count += 1;
+            }
+        };
+        push((finish.store == Store::Add).then_some(output.as_mut_ptr().cast_const()), output.stride());
+        push(finish.epilogue.bias.map(<[f32]>::as_ptr), 0);
+        push(finish.epilogue.residual.map(<[f32]>::as_ptr), output.stride());
+        Self {
+            left: product.left.values.as_ptr(),
+            run_rows: product.left.run_rows,
+            left_rows: product.left.rows,
+            left_depth: product.left.depth,
+            right: product.right.values.as_ptr().wrapping_add(right_offset),
+            right_depth: product.right.depth,
+            runs: product.runs,
+            run_len: product.run_len,
+            output: output.as_mut_ptr().wrapping_add(first),
+            output_stride: output.stride(),
+            rows: output.rows(),
+            columns,
+            alpha: finish.alpha,
+            addends,
+            addend_count,
+            relu: finish.epilogue.relu,
+        }
+    }
+
+    /// # Safety
+    /// Every element of the panel's operands, addends and output must be valid, and no one else may use the output.
+    /// The rows of the right operand must be readable up to a whole number of vectors, unless `is_masked` is set and
+    /// the panel is at most one vector wide.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd>(&self, simd: S, is_masked: bool) {
+        // SAFETY: the caller's promise, with as many vectors as the columns need.
+        unsafe {
+            match self.columns.div_ceil(S::LANES) {
+                1 if is_masked => self.all_rows::<S, 1, true>(simd),
+                1 => self.all_rows::<S, 1, false>(simd),
+                2 => self.all_rows::<S, 2, false>(simd),
+                3 if const { S::REGISTERS >= 32 } => self.all_rows::<S, 3, false>(simd),
+                4 if const { S::REGISTERS >= 32 } => self.all_rows::<S, 4, false>(simd),
+                _ => unreachable!("a panel is at most one tile wide"),
+            }
+        }
+    }
+
+    /// Covers the rows with the tallest tiles whose sums fill three quarters of the registers, then with shorter ones.
+    #[inline(always)]
+    unsafe fn all_rows<S: Simd, const VECTORS: usize, const MASKED: bool>(&self, simd: S) {
+        // SAFETY: the promise made to `run`.
+        unsafe {
+            let mut row = if const { 8 * VECTORS * 4 <= S::REGISTERS * 3 } {
+                self.rows_from::<S, 8, VECTORS, MASKED>(simd, 0)
+            } else {
+                self.rows_from::<S, 6, VECTORS, MASKED>(simd, 0)
+            };
+            row = self.rows_from::<S, 4, VECTORS, MASKED>(simd, row);
+            row = self.rows_from::<S, 2, VECTORS, MASKED>(simd, row);
+            self.rows_from::<S, 1, VECTORS, MASKED>(simd, row);
+        }
+    }
+
+    /// Computes as many whole tiles as fit from row `first` on, and returns the row after them.
+    #[inline(always)]
+    unsafe fn rows_from<S: Simd, const ROWS: usize, const VECTORS: usize, const MASKED: bool>(
+        &self,
+        simd: S,
+        first: usize,
+    ) -> usize {
+        if self.rows - first < ROWS {
+            return first;
+        }
+        // A function for each shape of tile keeps the allocation of its registers simple.
+        simd.run(
+            #[inline(always)]
+            move || {
+                let (run, mut place) =
+                    if first < self.run_rows { (0, first) } else { (first / self.run_rows, first % self.run_rows) };
+                let mut run_start = self.left.wrapping_add(run * self.left_rows.jump);
+                let mut next = run_start.wrapping_add(place * self.left_rows.step);
+                let mut row = first;
+                while self.rows - row >= ROWS {
+                    let mut left = [next; ROWS];
+                    for start in &mut left {
+                        *start = next;
+                        (next, place) = (next.wrapping_add(self.left_rows.step), place + 1);
+                        if place == self.run_rows {
+                            run_start = run_start.wrapping_add(self.left_rows.jump);
+                            (next, place) = (run_start, 0);
+                        }
+                    }
+                    // SAFETY: the promise made to `run`, for rows of the panel.
+                    unsafe {
+                        let sums = self.multiply::<S, ROWS, VECTORS, MASKED>(simd, left, row);
+                        self.finish(simd, sums, row);
+                    }
+                    row += ROWS;
+                }
+                row
+            },
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const MASKED: bool>(
+        &self,
+        simd: S,
+        left: [*const f32; ROWS],
+        first: usize,
+    ) -> [[S::Vector; VECTORS]; ROWS] {
+        for row in first..first + ROWS {
+            for column in (0..VECTORS * S::LANES).step_by(16) {
+                prefetch(self.output.wrapping_add(row * self.output_stride + column));
+            }
+        }
+        let mut sums = [[simd.zero(); VECTORS]; ROWS];
+        for run in 0..self.runs {
+            let mut offset = run * self.left_depth.jump;
+            let mut right = self.right.wrapping_add(run * self.right_depth.jump);
+            for _ in 0..self.run_len {
+                let mut vectors = [simd.zero(); VECTORS];
+                for (index, vector) in vectors.iter_mut().enumerate() {
+                    // SAFETY: the promise made to `run`, for this row of the right operand.
+                    *vector = unsafe {
+                        if MASKED {
+                            simd.read_partial(right, self.columns)
+                        } else {
+                            simd.read(right.add(index * S::LANES))
+                        }
+                    };
+                }
+                for row in 0..ROWS {
+                    // SAFETY: the promise made to `run`, for this element of the left operand.
+                    let factor = simd.splat(unsafe { *left[row].add(offset) });
+                    for index in 0..VECTORS {
+                        sums[row][index] = vectors[index].mul_add(factor, sums[row][index]);
+                    }
+                }
+                offset = offset.wrapping_add(self.left_depth.step);
+                right = right.wrapping_add(self.right_depth.step);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        mut sums: [[S::Vector; VECTORS]; ROWS],
+        first: usize,
+    ) {
+        let last = VECTORS - 1;
+        let last_lanes = self.columns - last * S::LANES;
+        if self.alpha != 1.0 {
+            for sum in sums.as_flattened_mut() {
+                *sum = *sum * simd.splat(self.alpha);
+            }
+        }
+        for &(start, stride) in self.addends.iter().take(self.addend_count) {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: the promise made to `run`, for the panel's columns of this row.
+                    let addend = unsafe {
+                        let source = start.add((first + row) * stride + index * S::LANES);
+                        if index == last { simd.read_partial(source, last_lanes) } else { simd.read(source) }
+                    };
+                    *sum = *sum + addend;
+                }
+            }
+        }
+        if self.relu {
+            for sum in sums.as_flattened_mut() {
+                *sum = sum.max(simd.zero());
+            }
+        }
+        let (output, stride) = (self.output, self.output_stride);
+        for (row, sums) in sums.iter().enumerate() {
+            for (index, sum) in sums.iter().enumerate() {
+                // SAFETY: the promise made to `run`, for the panel's columns of this row.
+                unsafe {
+                    let target = output.add((first + row) * stride + index * S::LANES);
+                    if index == last { sum.write_partial(target, last_lanes) } else { sum.write(target) }
+                }
+            }
+        }
+    }
+}
