@@ -18,6 +18,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
+    /// A second handle to the same elements. The promises made to [`Self::slice`] cover both.
+    pub fn duplicate(&self) -> Self {
+        Self { ..*self }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

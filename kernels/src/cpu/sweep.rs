@@ -165,17 +165,18 @@ pub fn band_height(width: usize) -> usize {
 
 /// The function behind [`column_sums!`].
 #[inline(always)]
-pub fn sum_columns<S: Simd, const N: usize>(
+pub fn sum_columns<S: Simd, C: Copy, const N: usize>(
     simd: S,
     [rows, width]: [usize; 2],
     totals: &mut [f64],
-    mut terms: impl FnMut(usize, Lanes<S>) -> [S::Vector; N],
+    prepare: impl Fn(Lanes<S>) -> C,
+    mut terms: impl FnMut(C, usize, Lanes<S>) -> [S::Vector; N],
 ) {
     for top in (0..rows).step_by(band_height(width)) {
         sweep!(simd, width, |at| {
-            let mut sums = [simd.zero(); N];
+            let (common, mut sums) = (prepare(at), [simd.zero(); N]);
             for row in top..rows.min(top + band_height(width)) {
-                add_each(&mut sums, terms(row, at));
+                add_each(&mut sums, terms(common, row, at));
             }
             for (plane, sum) in sums.into_iter().enumerate() {
                 let totals = at.shifted(plane * width).of_mut(totals);
@@ -187,14 +188,21 @@ pub fn sum_columns<S: Simd, const N: usize>(
 
 /// Evaluates `$body`, an array of vectors, for each row and each vector of columns of a `[rows, width]` matrix.
 /// Adds the column sums of each to its own `width` elements of `$totals`.
+///
+/// An optional first closure loads what is the same for all rows, and the second takes that as its first argument.
 macro_rules! column_sums {
     ($simd:expr, $sizes:expr, $totals:expr, |$row:ident, $at:ident| $body:expr) => {
+        $crate::cpu::sweep::column_sums!($simd, $sizes, $totals, |_at| (), |_common, $row, $at| $body)
+    };
+    ($simd:expr, $sizes:expr, $totals:expr, |$first:ident| $prepare:expr, |$common:ident, $row:ident, $at:ident| $body:expr) => {
         $crate::cpu::sweep::sum_columns(
             $simd,
             $sizes,
             $totals,
             #[inline(always)]
-            |$row, $at| $body,
+            |$first| $prepare,
+            #[inline(always)]
+            |$common, $row, $at| $body,
         )
     };
 }
@@ -206,4 +214,15 @@ pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let (mut best, mut other) = (simd.splat(f32::NEG_INFINITY), simd.splat(f32::NEG_INFINITY));
     sweep!(simd, values.len(), |at| (best, other) = (other, best.max(at.padded(at.load(values), f32::NEG_INFINITY))));
     best.max(other).largest()
+}
+
+/// The length of a scratch slice that holds `count` f64, starting at a cache line.
+pub fn doubles_len(count: usize) -> usize {
+    2 * count + 15
+}
+
+/// Room for `count` f64 in a scratch slice of [`doubles_len`].
+pub fn doubles(scratch: &mut [f32], count: usize) -> &mut [f64] {
+    let skipped = scratch.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
+    bytemuck::cast_slice_mut(&mut scratch[skipped..][..2 * count])
 }

@@ -2,7 +2,12 @@
 
 pub(crate) mod binary;
 pub(crate) mod conv;
+pub(crate) mod loss;
 pub(crate) mod matmul;
+pub(crate) mod norm;
 pub(crate) mod optimizer;
+pub(crate) mod pool;
+pub(crate) mod reduce;
+pub(crate) mod softmax;
 pub(crate) mod special;
 pub(crate) mod unary;
