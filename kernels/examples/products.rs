@@ -6,9 +6,11 @@
 use std::error::Error;
 use std::time::{Duration, Instant};
 
+use slotgrad_kernels::attention::{self, Attention, Strided, StridedTarget};
 use slotgrad_kernels::conv::{Conv, ConvAxis};
 use slotgrad_kernels::linear::Linear;
 use slotgrad_kernels::matmul::Epilogue;
+use slotgrad_kernels::recurrent::{self, Cell, Recurrent};
 use slotgrad_kernels::{Engine, Isa, Target};
 
 /// Rows, inputs and outputs.
@@ -44,6 +46,12 @@ const CONV: [[usize; 7]; 14] = [
     [4, 224, 3, 64, 7, 2, 1],
     [16, 28, 128, 128, 3, 1, 128],
 ];
+
+/// Batch, heads, positions and features, with a causal mask.
+const ATTENTION: [[usize; 4]; 2] = [[16, 4, 128, 64], [1, 4, 2048, 64]];
+
+/// Batch, steps and hidden units.
+const LSTM: [[usize; 3]; 2] = [[32, 50, 256], [1, 200, 128]];
 
 /// A buffer with some slack, and how many values it holds. They start on a cache line, as those of a plan do.
 struct Array(Vec<f32>, usize);
@@ -101,6 +109,58 @@ fn conv(engine: &Engine, [batch, side, in_channels, out_channels, kernel, stride
     print!("  scratch {} KiB", size_of_val(scratch) / 1024);
 }
 
+fn attention(engine: &Engine, [batch, heads, positions, depth]: [usize; 4]) {
+    let (queries, keys, value_depth, kv_heads) = (positions, positions, depth, heads);
+    let layer = Attention {
+        batch,
+        heads,
+        kv_heads,
+        queries,
+        keys,
+        depth,
+        value_depth,
+        scale: 0.1,
+        causal: true,
+        dropout: None,
+    };
+    let (len, strides) = (batch * positions * heads * depth, [positions * heads * depth, depth, heads * depth]);
+    let (mut inputs, mut gradients) = ([len; 4].map(Array::new), [len; 3].map(Array::new));
+    let [q, k, v, doutput] = inputs.each_mut().map(|array| Strided { values: array.values(), strides });
+    let inputs = attention::Inputs { q, k, v, mask: None, bias: None };
+    let scratch_len = layer.forward_scratch(engine).max(layer.backward_scratch(engine));
+    let mut arrays = [len, layer.stash_len(), scratch_len].map(Array::new);
+    let [output, stash, scratch] = arrays.each_mut().map(Array::values);
+    // Each product covers half of the square of positions.
+    let product = len * positions / 2;
+    measure("y", 2 * product, || layer.forward(engine, inputs, output, strides, stash, scratch));
+    let saved = attention::Saved { output: Strided { values: output, strides }, doutput, stash };
+    measure("backward", 5 * product, || {
+        let [dq, dk, dv] = gradients.each_mut().map(|array| Some(StridedTarget { target: array.target(), strides }));
+        layer.backward(engine, inputs, saved, attention::Gradients { dq, dk, dv, dbias: None }, scratch);
+    });
+}
+
+fn lstm(engine: &Engine, [batch, steps, hidden]: [usize; 3]) {
+    let layer = Recurrent { cell: Cell::Lstm, batch, steps, hidden, reverse: false };
+    let (state, weight_len) = (batch * hidden, 4 * hidden * hidden);
+    let scratch_len = layer.forward_scratch(engine).max(layer.backward_scratch(engine));
+    let lens = [4 * steps * state, weight_len, weight_len, steps * state, state, state, layer.stash_len(), scratch_len];
+    let mut arrays = lens.map(Array::new);
+    let [gates, weight, dweight, y, final_hidden, final_cell, stash, scratch] = arrays.each_mut().map(Array::values);
+    let inputs =
+        recurrent::Inputs { gates, weight, bias: None, initial_hidden: None, initial_cell: None, lengths: None };
+    measure("y", batch * steps * weight_len, || {
+        let outputs = recurrent::Outputs { y, final_hidden, final_cell, stash };
+        layer.forward(engine, inputs, outputs, scratch).expect("there are no lengths");
+    });
+    let saved = recurrent::Saved { weight, lengths: None, stash, dy: Some(y), dfinal_hidden: None, dfinal_cell: None };
+    measure("backward", 2 * batch * steps * weight_len, || {
+        let (dgates, dweight) = (Some(Target::overwrite(gates)), Some(Target::overwrite(dweight)));
+        let gradients = recurrent::Gradients { dgates, dweight, ..Default::default() };
+        layer.backward(engine, saved, gradients, scratch).expect("there are no lengths");
+    });
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
     let threads = arguments.next().map_or(Ok(1), |threads| threads.parse())?;
@@ -115,5 +175,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     LINEAR.into_iter().for_each(|sizes| line(format!("linear {sizes:?}"), &|| linear(&engine, sizes)));
     CONV.into_iter().for_each(|sizes| line(format!("conv {sizes:?}"), &|| conv(&engine, sizes)));
+    ATTENTION.into_iter().for_each(|sizes| line(format!("attention {sizes:?}"), &|| attention(&engine, sizes)));
+    LSTM.into_iter().for_each(|sizes| line(format!("lstm {sizes:?}"), &|| lstm(&engine, sizes)));
     Ok(())
 }

@@ -28,3 +28,9 @@ pub(crate) fn assert_dense<T>(name: &str, values: &[T], sizes: &[usize]) {
     let len = sizes.iter().fold(1usize, |len, &size| len.saturating_mul(size));
     assert!(values.len() == len, "{name} has {} elements, but its sizes are {sizes:?}", values.len());
 }
+
+/// Cuts the start of `values` into buffers of these lengths.
+#[track_caller]
+pub(crate) fn carve<const N: usize>(mut values: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| values.split_off_mut(..len).expect("the scratch is too short"))
+}

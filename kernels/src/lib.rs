@@ -3,6 +3,7 @@
 //! Each public module describes one family of problems. Its methods check the lengths of their slices once, then run
 //! either the plain loops in `reference` or the tuned code in `cpu`, as the `Engine` says.
 
+pub mod attention;
 mod axis;
 pub mod binary;
 pub mod conv;
@@ -22,6 +23,7 @@ pub mod optimizer;
 pub mod pool;
 pub mod random;
 pub mod reduce;
+pub mod recurrent;
 mod reference;
 pub mod softmax;
 mod target;

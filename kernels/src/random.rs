@@ -139,6 +139,21 @@ impl Stream {
         });
     }
 
+    /// What [`dropout`](Self::dropout) multiplies the positions from `first` on by.
+    #[inline(always)]
+    pub(crate) fn dropout_factors(self, probability: f32, first: usize, factors: &mut [f32]) {
+        let scale = 1.0 / (1.0 - probability);
+        let mut done = 0;
+        while done < factors.len() {
+            let bits = self.group((first + done) / GROUP);
+            let bits = &bits[(first + done) % GROUP..];
+            for (factor, &bits) in factors[done..].iter_mut().zip(bits) {
+                *factor = if unit(bits) >= probability { scale } else { 0.0 };
+            }
+            done += bits.len();
+        }
+    }
+
     /// Draws a probability between two, and takes the normal distribution's quantile.
     fn fill_quantiles(
         self,

@@ -1,5 +1,6 @@
 //! Tuned kernels: vectorised, threaded, and free of allocation.
 
+pub(crate) mod attention;
 pub(crate) mod binary;
 pub(crate) mod channel_norm;
 pub(crate) mod conv;
@@ -14,6 +15,7 @@ pub(crate) mod pointwise_loss;
 pub(crate) mod pool;
 pub(crate) mod pooling;
 pub(crate) mod product;
+pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod simd;
 pub(crate) mod softmax;

@@ -1,6 +1,8 @@
 //! The compute-bound kernels against their reference loops, and the engine that they run on.
 
+mod attention;
 mod conv;
 mod engine;
 mod matmul;
+mod recurrent;
 mod support;

@@ -256,7 +256,7 @@ impl<'a> Direct<'a> {
                 depth: Walk { step: input_step, jump: window.tap_columns * inputs * input_step },
                 ..filter
             };
-            let output = output.part(0..output.rows(), 0..output.columns());
+            let output = output.rows_part(0..output.rows());
             let product = Product { left, right, runs: window.tap_rows, run_len: taps * inputs };
             product.run(isa, finish.term(pass == 0, pass + 1 == passes), output);
         }
@@ -315,7 +315,7 @@ impl<'a> Direct<'a> {
             let values = &window.values[pass * window.taps.jump..];
             let left = Left { values, run_rows, rows: Walk { step: 1, jump }, depth: window.results };
             let product = Product { left, right, runs: patch_rows, run_len: window.patch_columns };
-            product.run(isa, Finish::plain(store), sum.part(pass * rows..(pass + 1) * rows, 0..sum.columns()));
+            product.run(isa, Finish::plain(store), sum.rows_part(pass * rows..(pass + 1) * rows));
         }
     }
 }

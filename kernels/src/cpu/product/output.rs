@@ -62,6 +62,12 @@ impl<'a> Output<'a> {
         Output { start, rows: rows.len(), columns: columns.len(), ..*self }
     }
 
+    /// Some whole rows of this block.
+    #[inline]
+    pub fn rows_part(&mut self, rows: Range<usize>) -> Output<'_> {
+        self.part(rows, 0..self.columns)
+    }
+
     #[inline]
     pub fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(row < self.rows);

@@ -1,0 +1,241 @@
+//! Recurrences. The weight is packed once, and each step is cut by hidden units before it is cut by samples, so that
+//! each thread keeps its part of the weight in its own cache for the whole sequence.
+
+mod cell;
+
+use std::ops::Range;
+
+use cell::{BackwardRow, ForwardRow};
+
+use super::disjoint::Disjoint;
+use super::matmul::{even_part, pieces_for};
+use super::product::{Finish, Matrix, Output, Product, Right, pack};
+use super::simd::dispatch;
+use super::workspace::LINE;
+use crate::extent::carve;
+use crate::linear::Linear;
+use crate::matmul::Epilogue;
+use crate::recurrent::{Gradients, Inputs, Outputs, Recurrent, Saved};
+use crate::{Engine, Store, Target};
+
+/// The weight's gradient waits until this many samples of steps have gathered, and is then one deep product.
+const GATHERED_ROWS: usize = 256;
+
+/// A step, as blocks of samples and hidden units.
+struct Grid<'a> {
+    engine: &'a Engine,
+    layer: &'a Recurrent,
+    /// Each block of units is one panel of a product.
+    block_units: usize,
+    unit_blocks: usize,
+    sample_blocks: usize,
+    pieces: usize,
+}
+
+impl<'a> Grid<'a> {
+    fn new(engine: &'a Engine, layer: &'a Recurrent) -> Self {
+        let pieces = pieces_for(engine, (layer.batch.max(4) * layer.width()).saturating_mul(layer.hidden + 32));
+        let block_units = Right::packed_width(engine.isa(), layer.hidden);
+        let unit_blocks = layer.hidden.div_ceil(block_units);
+        let is_level = |&count: &usize| (count * unit_blocks).next_multiple_of(pieces) * 7 <= count * unit_blocks * 8;
+        let sample_blocks = (1..pieces).find(is_level).unwrap_or(pieces).min(layer.batch.div_ceil(4));
+        Self { engine, layer, block_units, unit_blocks, sample_blocks, pieces: pieces.min(unit_blocks * sample_blocks) }
+    }
+
+    fn units(&self, block: usize) -> Range<usize> {
+        block * self.block_units..self.layer.hidden.min((block + 1) * self.block_units)
+    }
+
+    /// Calls `work` with the samples of each block, and with the index of its units.
+    fn run(&self, work: impl Fn(Range<usize>, usize) + Sync) {
+        self.engine.parallel(self.pieces, |piece| {
+            for block in even_part(self.unit_blocks * self.sample_blocks, 1, self.pieces, piece) {
+                work(
+                    even_part(self.layer.batch, 2, self.sample_blocks, block % self.sample_blocks),
+                    block / self.sample_blocks,
+                );
+            }
+        });
+    }
+
+    /// The elements of the packed weight for one block of units.
+    fn weight_len(&self) -> usize {
+        (self.layer.width() * self.block_units).next_multiple_of(LINE)
+    }
+
+    /// Calls `pack` with the units of each block and its part of `packed`.
+    fn pack_weight(&self, packed: &mut [f32], pack: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+        let chunk_blocks = self.unit_blocks.div_ceil(self.pieces.max(1));
+        self.engine.parallel_chunks(packed, chunk_blocks * self.weight_len(), |chunk, packed| {
+            for (block, packed) in (chunk * chunk_blocks..).zip(packed.chunks_exact_mut(self.weight_len())) {
+                pack(self.units(block), packed);
+            }
+        });
+    }
+}
+
+/// Some units of one sample in an array of `[batch, hidden]`. An empty array stays empty.
+fn units_of<'a>(values: &'a [f32], hidden: usize, row: usize, units: &Range<usize>) -> &'a [f32] {
+    values.get(row * hidden + units.start..row * hidden + units.end).unwrap_or_default()
+}
+
+/// # Safety
+/// Nothing else may use these units of this row while the result lives.
+unsafe fn units_of_shared<'a>(values: &Disjoint<'a>, hidden: usize, row: usize, units: &Range<usize>) -> &'a mut [f32] {
+    // SAFETY: the caller's promise.
+    if values.len() == 0 {
+        &mut []
+    } else {
+        unsafe { values.slice(row * hidden + units.start..row * hidden + units.end) }
+    }
+}
+
+fn copy_or_zero(source: Option<&[f32]>, target: &mut [f32]) {
+    match source {
+        Some(source) => target.copy_from_slice(source),
+        None => target.fill(0.0),
+    }
+}
+
+/// The states before this turn, and the room for those after it: in the stash, or after the last turn in `last`.
+fn states<'a>(stash: &'a mut [f32], turn: usize, last: &'a mut [f32]) -> (&'a [f32], Disjoint<'a>) {
+    let (before, later) = stash[turn * last.len()..].split_at_mut(last.len());
+    (before, Disjoint::new(if later.is_empty() { last } else { &mut later[..last.len()] }))
+}
+
+pub fn forward_scratch(engine: &Engine, layer: &Recurrent) -> usize {
+    let grid = Grid::new(engine, layer);
+    grid.unit_blocks * grid.weight_len()
+}
+
+pub fn forward(engine: &Engine, layer: &Recurrent, inputs: &Inputs, outputs: Outputs, scratch: &mut [f32]) {
+    let (isa, grid, hidden, gates) = (engine.isa(), Grid::new(engine, layer), layer.hidden, layer.cell.gates());
+    let (packed, gate_len) = (&mut scratch[..forward_scratch(engine, layer)], hidden * grid.block_units);
+    grid.pack_weight(packed, |units, packed| {
+        for (gate, packed) in packed.chunks_exact_mut(gate_len).take(gates).enumerate() {
+            let rows = Matrix::with_rows(inputs.weight, hidden).at(gate * hidden + units.start, 0);
+            pack(isa, rows.transposed(), hidden, units.len(), packed);
+        }
+    });
+    let Outputs { y, final_hidden, final_cell, stash } = outputs;
+    let ([stashed_h, stashed_c, stashed_gates], y) = (carve(stash, layer.stash_lens()), Disjoint::new(y));
+    copy_or_zero(inputs.initial_hidden, stashed_h.get_mut(..layer.state_len()).unwrap_or(final_hidden));
+    copy_or_zero(inputs.initial_cell, stashed_c.get_mut(..layer.cell_len()).unwrap_or(final_cell));
+
+    for (turn, stashed_gates) in stashed_gates.chunks_exact_mut(4 * layer.state_len().max(1)).enumerate() {
+        let ((h, new_h), (c, new_c)) = (states(stashed_h, turn, final_hidden), states(stashed_c, turn, final_cell));
+        let stashed_gates = Disjoint::new(stashed_gates);
+        grid.run(|samples, block| {
+            let units = grid.units(block);
+            for gate in 0..gates {
+                let weight =
+                    Right::packed(isa, &packed[block * grid.weight_len() + gate * gate_len..], hidden, units.len());
+                let bias = inputs.bias.map(|bias| units_of(bias, hidden, gate, &units));
+                let finish =
+                    Finish { epilogue: Epilogue { bias, ..Epilogue::default() }, ..Finish::plain(Store::Overwrite) };
+                let offset = (4 * samples.start + gate) * hidden + units.start;
+                // SAFETY: blocks differ in their samples or in their units.
+                let output = unsafe { Output::shared(&stashed_gates, offset, samples.len(), units.len(), 4 * hidden) };
+                Product::new(Matrix::with_rows(h, hidden).at(samples.start, 0), weight, hidden)
+                    .run(isa, finish, output);
+            }
+            for sample in samples {
+                let (step, is_inside) = layer.step(inputs.lengths, sample, turn);
+                // SAFETY: as above, and each row of each array is taken once.
+                let own = |values, row| unsafe { units_of_shared(values, hidden, row, &units) };
+                let row = ForwardRow {
+                    projected: [0, 1, 2, gates - 1]
+                        .map(|gate| units_of(inputs.gates, hidden, step * gates + gate, &units)),
+                    gates: [0, 1, 2, 3].map(|gate| own(&stashed_gates, 4 * sample + gate)),
+                    h: units_of(h, hidden, sample, &units),
+                    c: units_of(c, hidden, sample, &units),
+                    new_h: own(&new_h, sample),
+                    new_c: own(&new_c, sample),
+                    y: own(&y, step),
+                };
+                if is_inside { dispatch!(isa, |simd| row.run(simd, layer.cell)) } else { row.skip() }
+            }
+        });
+    }
+}
+
+fn gathered_turns(layer: &Recurrent) -> usize {
+    GATHERED_ROWS.div_ceil(layer.batch.max(1)).min(layer.steps).max(1)
+}
+
+/// The packed weight, the gradients of the two states, and the gathered gradients of `h · weightᵀ`.
+fn backward_lens(engine: &Engine, layer: &Recurrent) -> [usize; 4] {
+    let gathered = gathered_turns(layer) * layer.batch * layer.width();
+    [forward_scratch(engine, layer), layer.state_len(), layer.cell_len(), gathered]
+}
+
+pub fn backward_scratch(engine: &Engine, layer: &Recurrent) -> usize {
+    backward_lens(engine, layer).iter().sum()
+}
+
+pub fn backward(engine: &Engine, layer: &Recurrent, saved: &Saved, gradients: Gradients, scratch: &mut [f32]) {
+    let (isa, grid, hidden, gates) = (engine.isa(), Grid::new(engine, layer), layer.hidden, layer.cell.gates());
+    let (width, turn_len) = (layer.width(), layer.batch * layer.width());
+    let [packed, dh, dc, gathered] = carve(scratch, backward_lens(engine, layer));
+    grid.pack_weight(packed, |units, packed| {
+        pack(isa, Matrix::with_rows(saved.weight, hidden).at(0, units.start), width, units.len(), packed);
+    });
+    copy_or_zero(saved.dfinal_hidden, dh);
+    copy_or_zero(saved.dfinal_cell, dc);
+    let (stashed_h, rest) = saved.stash.split_at(layer.stash_lens()[0]);
+    let (stashed_c, stashed_gates) = rest.split_at(layer.stash_lens()[1]);
+    let dgates = gradients.dgates.unwrap_or(Target::overwrite(&mut []));
+    let (store, dgates) = (dgates.store, Disjoint::new(dgates.values));
+    let [mut dweight, mut dbias] = [gradients.dweight, gradients.dbias].map(|target| target.map(Target::into_sum));
+
+    for first in (0..layer.steps).step_by(gathered_turns(layer)).rev() {
+        let turns = first..layer.steps.min(first + gathered_turns(layer));
+        let (dh, dc) = (Disjoint::new(dh), Disjoint::new(dc));
+        for turn in turns.clone().rev() {
+            let drecurrent = &mut gathered[(turn - first) * turn_len..][..turn_len];
+            let shared = Disjoint::new(drecurrent);
+            grid.run(|samples, block| {
+                let units = grid.units(block);
+                for sample in samples {
+                    let ((step, is_inside), stashed) =
+                        (layer.step(saved.lengths, sample, turn), turn * layer.batch + sample);
+                    // SAFETY: blocks differ in their samples or in their units, and each row is taken once.
+                    let own = |values, row| unsafe { units_of_shared(values, hidden, row, &units) };
+                    let own_gates = |values, row| {
+                        [0, 1, 2, 3].map(|gate| if gate < gates { own(values, row * gates + gate) } else { &mut [] })
+                    };
+                    let row = BackwardRow {
+                        gates: [0, 1, 2, 3].map(|gate| units_of(stashed_gates, hidden, 4 * stashed + gate, &units)),
+                        h: units_of(stashed_h, hidden, stashed, &units),
+                        c: units_of(stashed_c, hidden, stashed, &units),
+                        dy: units_of(saved.dy.unwrap_or_default(), hidden, step, &units),
+                        dh: own(&dh, sample),
+                        dc: own(&dc, sample),
+                        dprojected: own_gates(&dgates, step),
+                        drecurrent: own_gates(&shared, sample),
+                        store,
+                    };
+                    if is_inside { dispatch!(isa, |simd| row.run(simd, layer.cell)) } else { row.skip() }
+                }
+            });
+            grid.run(|samples, block| {
+                let units = grid.units(block);
+                let weight = Right::packed(isa, &packed[block * grid.weight_len()..], width, units.len());
+                // SAFETY: blocks differ in their samples or in their units.
+                let dh = unsafe {
+                    Output::shared(&dh, samples.start * hidden + units.start, samples.len(), units.len(), hidden)
+                };
+                let product = Product::new(Matrix::with_rows(drecurrent, width).at(samples.start, 0), weight, width);
+                product.run(isa, Finish::plain(Store::Add), dh);
+            });
+        }
+        let h = &stashed_h[turns.start * layer.state_len()..turns.end * layer.state_len()];
+        let [dweight, dbias] = [&mut dweight, &mut dbias].map(|sum| sum.as_deref_mut().map(Target::add));
+        let linear = Linear { rows: turns.len() * layer.batch, inputs: hidden, outputs: width };
+        linear.weight_gradient(engine, h, &gathered[..turns.len() * turn_len], dweight, dbias);
+    }
+    for (target, gradient) in [(gradients.dinitial_hidden, dh), (gradients.dinitial_cell, dc)] {
+        let sums = target.map(Target::into_sum).unwrap_or_default();
+        sums.iter_mut().zip(gradient).for_each(|(sum, gradient)| *sum += *gradient);
+    }
+}
