@@ -6,6 +6,7 @@ mod tile;
 
 use std::cmp::Reverse;
 
+use crate::extent::extent;
 use crate::{Engine, Store};
 
 /// The type of a tensor's elements.
@@ -130,10 +131,7 @@ impl Transfer {
 
 /// The number of elements from the first of a view to its last.
 fn span(axes: &[Dimension], stride: fn(&Dimension) -> usize) -> usize {
-    if axes.iter().any(|axis| axis.size == 0) {
-        return 0;
-    }
-    axes.iter().fold(1, |span, axis| span.saturating_add((axis.size - 1).saturating_mul(stride(axis))))
+    extent(axes.iter().map(|axis| (axis.size, stride(axis))))
 }
 
 /// Joins each axis to the one before it where both views step through the two as through one.

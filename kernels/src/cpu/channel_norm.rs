@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::disjoint::Disjoint;
 use super::simd::{Simd, Vector, dispatch};
 use super::split::Pieces;
-use super::sweep::{Lanes, TERMS, band_height, column_sums, doubles, doubles_len, sweep};
+use super::sweep::{Lanes, TERMS, column_sums, doubles, doubles_len, sweep};
 use crate::norm::{Backward, ChannelNorm, Forward, Running};
 use crate::{Engine, Store, Target};
 
@@ -136,7 +136,8 @@ impl<V: Vector> Loaded<V> {
 /// The element ranges of the bands of rows in `len` elements.
 #[inline(always)]
 fn bands(len: usize, channels: usize) -> impl Iterator<Item = Range<usize>> {
-    let band = band_height(channels) * channels;
+    // With no sums to carry, a band need only be tall enough to reuse the constants.
+    let band = (1024 / channels).max(1) * channels;
     (0..len).step_by(band).map(move |start| start..len.min(start + band))
 }
 

@@ -76,6 +76,7 @@ pub fn backward(engine: &Engine, norm: &LayerNorm, buffers: Backward) {
     let partials = doubles(scratch, pieces.count() * partial_len(norm));
     pieces.run((x, stash, dy, dx, PerPiece(partials)), |_, (x, stash, dy, mut dx, PerPiece(partial))| {
         partial.fill(0.0);
+        // A band is still in the cache when its columns are summed.
         let height = band_height(norm.width);
         for (band, stash) in stash.as_chunks().0.chunks(height).enumerate() {
             let range = band * height * norm.width..(band * height + stash.len()) * norm.width;

@@ -49,7 +49,13 @@ fn each_output(sampling: &Sampling, rows: Range<usize>, x: &[f32], mut work: imp
                 let (image, down) =
                     (&x[row / output.height * image_len..][..image_len], sampling.rows(row % output.height));
                 for (column, &across) in columns.iter().enumerate() {
-                    work(((row - first) * output.width + left + column) * output.channels, image, down, across);
+                    let offset = ((row - first) * output.width + left + column) * output.channels;
+                    // The loops over the commonest windows cost more than their bodies, unless they are unrolled.
+                    match (down.count, across.count) {
+                        (2, 2) => work(offset, image, down.with_count(2), across.with_count(2)),
+                        (3, 3) => work(offset, image, down.with_count(3), across.with_count(3)),
+                        _ => work(offset, image, down, across),
+                    }
                 }
             }
         },
@@ -83,7 +89,7 @@ fn max_rows<S: Simd>(simd: S, sampling: &Sampling, rows: Range<usize>, x: &[f32]
                     }
                 }
                 at.shifted(offset).store(y, best);
-                store_winners(simd, at.shifted(offset), bytes, stash, winner);
+                store_winners(at.shifted(offset), bytes, stash, winner);
             })
         },
     );
@@ -185,11 +191,9 @@ fn scatter<S: Simd>(simd: S, sampling: &Sampling, owned: Range<usize>, stash: Op
 }
 
 #[inline(always)]
-fn store_winners<S: Simd>(simd: S, at: Lanes<S>, bytes: usize, stash: &mut [u8], winners: S::Vector) {
-    // Adding 2²³ moves a small integer into the low bits.
-    let lanes = to_array(winners + simd.splat(8_388_608.0));
+fn store_winners<S: Simd>(at: Lanes<S>, bytes: usize, stash: &mut [u8], winners: S::Vector) {
     if bytes == 1 {
-        at.of_mut(stash).iter_mut().zip(lanes).for_each(|(byte, lane)| *byte = lane.to_bits() as u8);
+        at.of_mut(stash).copy_from_slice(&winners.to_bytes()[..at.count]);
     } else {
         store_wide(&to_array(winners)[..at.count], bytes, &mut stash[at.start * bytes..]);
     }

@@ -61,12 +61,22 @@ impl<S: Simd> Lanes<S> {
 
     #[inline(always)]
     pub fn of<T>(self, values: &[T]) -> &[T] {
-        &values[self.start..][..self.count]
+        self.assert_within(values.len());
+        // SAFETY: the range was just checked.
+        unsafe { values.get_unchecked(self.start..self.start + self.count) }
     }
 
     #[inline(always)]
     pub fn of_mut<T>(self, values: &mut [T]) -> &mut [T] {
-        &mut values[self.start..][..self.count]
+        self.assert_within(values.len());
+        // SAFETY: the range was just checked.
+        unsafe { values.get_unchecked_mut(self.start..self.start + self.count) }
+    }
+
+    /// In this form only one comparison stays inside a loop, and nothing is kept alive for a message.
+    #[inline(always)]
+    fn assert_within(self, len: usize) {
+        assert!(self.start < (len + 1).saturating_sub(self.count));
     }
 }
 
@@ -160,7 +170,7 @@ pub(crate) use sums;
 /// to the prefetcher, which follows only so many.
 #[inline(always)]
 pub fn band_height(width: usize) -> usize {
-    if width <= 64 { TERMS } else { 16 }
+    (4096 / width.max(1)).clamp(4, TERMS)
 }
 
 /// The function behind [`column_sums!`].

@@ -70,6 +70,11 @@ impl Taps {
         if tap == 0 { self.weights[0] } else { self.weights[1] }
     }
 
+    #[inline(always)]
+    pub fn with_count(self, count: usize) -> Self {
+        Self { count, ..self }
+    }
+
     fn even(first: usize, count: usize, step: usize, divisor: usize) -> Self {
         Self { first, count, step, weights: [1.0 / divisor as f32; 2] }
     }

@@ -146,6 +146,11 @@ impl Vector for Floats {
         fn select(mask: Truths, if_true: Self, if_false: Self) -> Self {
             Self(_mm256_blendv_ps(if_false.0, if_true.0, mask.0))
         }
+        fn to_bytes(self) -> [u8; MAX_LANES] {
+            let integers = _mm256_cvttps_epi32(self.0);
+            let words = _mm_packus_epi32(_mm256_castsi256_si128(integers), _mm256_extracti128_si256::<1>(integers));
+            bytemuck::cast(_mm_packus_epi16(words, words))
+        }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

@@ -135,6 +135,7 @@ impl Vector for Floats {
         fn select(mask: Truths, if_true: Self, if_false: Self) -> Self {
             Self(_mm512_mask_blend_ps(mask.0, if_false.0, if_true.0))
         }
+        fn to_bytes(self) -> [u8; MAX_LANES] { bytemuck::cast(_mm512_cvtepi32_epi8(_mm512_cvttps_epi32(self.0))) }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn largest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
     }

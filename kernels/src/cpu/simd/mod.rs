@@ -210,6 +210,15 @@ pub trait Vector:
     /// The largest lane. Unspecified if one is NaN.
     fn largest(self) -> f32;
 
+    /// Lanes that hold integers from 0 to 255, as bytes at the start of an array.
+    #[inline(always)]
+    fn to_bytes(self) -> [u8; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes);
+        // Adding 2²³ moves a small integer into the low bits.
+        lanes.map(|lane| (lane + 8_388_608.0).to_bits() as u8)
+    }
+
     #[inline(always)]
     fn greater(self, other: Self) -> Self::Mask {
         other.less(self)
