@@ -53,21 +53,18 @@ impl<'a> Slabs<'a> {
         let ChannelNorm { rows, channels, .. } = *self.norm;
         let output = output.map(|Target { values, store }| (Disjoint::new(values), store));
         let partial_len = partials.len() / self.count();
-        Pieces::new(self.engine, self.count(), rows.div_ceil(self.per_sample) * channels).run(
-            partials,
-            |slabs, partials| {
-                partials.fill(0.0);
-                for (index, slab) in slabs.enumerate() {
-                    let range =
-                        slab * rows / self.per_sample * channels..(slab + 1) * rows / self.per_sample * channels;
+        let pieces = Pieces::new(self.engine, self.count(), rows.div_ceil(self.per_sample) * channels);
+        pieces.run(partials, |slabs, partials| {
+            partials.fill(0.0);
+            for (index, slab) in slabs.enumerate() {
+                let range = slab * rows / self.per_sample * channels..(slab + 1) * rows / self.per_sample * channels;
+                let output = output.as_ref().map(|(values, store)| {
                     // SAFETY: each slab comes once, and the ranges of different slabs do not overlap.
-                    let output = output
-                        .as_ref()
-                        .map(|&(ref values, store)| Target { values: unsafe { values.slice(range.clone()) }, store });
-                    work(slab / self.per_sample, range, output, &mut partials[index * partial_len..][..partial_len]);
-                }
-            },
-        );
+                    Target { values: unsafe { values.slice(range.clone()) }, store: *store }
+                });
+                work(slab / self.per_sample, range, output, &mut partials[index * partial_len..][..partial_len]);
+            }
+        });
     }
 
     /// Adds each sample's partial sums into its first slab's. Returns a lookup of the two by sample and channel.

@@ -25,15 +25,11 @@ fn pieces<'e>(engine: &'e Engine, sampling: &Sampling, images: Images) -> Pieces
     Pieces::new(engine, rows, sampling.output.elements().saturating_mul(sampling.window_len() + 1) / rows.max(1))
 }
 
-/// Calls `work` with the first of each run of output columns, and their taps.
-#[inline(always)]
-fn each_run_of_columns(sampling: &Sampling, mut work: impl FnMut(usize, &[Taps])) {
-    let mut taps = [Taps::default(); COLUMNS];
-    for left in (0..sampling.output.width).step_by(COLUMNS) {
-        let taps = &mut taps[..COLUMNS.min(sampling.output.width - left)];
-        taps.iter_mut().enumerate().for_each(|(column, taps)| *taps = sampling.columns(left + column));
-        work(left, taps);
-    }
+/// The taps of the output columns from `left` on, as many as `room` holds.
+fn column_taps<'a>(sampling: &Sampling, left: usize, room: &'a mut [Taps; COLUMNS]) -> &'a [Taps] {
+    let taps = &mut room[..COLUMNS.min(sampling.output.width - left)];
+    taps.iter_mut().enumerate().for_each(|(column, taps)| *taps = sampling.columns(left + column));
+    taps
 }
 
 /// Calls `work` for each pixel of some output rows, with its offset from their start, its image and its window.
@@ -41,25 +37,23 @@ fn each_run_of_columns(sampling: &Sampling, mut work: impl FnMut(usize, &[Taps])
 fn each_output(sampling: &Sampling, rows: Range<usize>, x: &[f32], mut work: impl FnMut(usize, &[f32], Taps, Taps)) {
     let (Sampling { input, output, .. }, first) = (*sampling, rows.start);
     let image_len = input.height * input.width * input.channels;
-    each_run_of_columns(
-        sampling,
-        #[inline(always)]
-        |left, columns| {
-            for row in rows.clone() {
-                let (image, down) =
-                    (&x[row / output.height * image_len..][..image_len], sampling.rows(row % output.height));
-                for (column, &across) in columns.iter().enumerate() {
-                    let offset = ((row - first) * output.width + left + column) * output.channels;
-                    // The loops over the commonest windows cost more than their bodies, unless they are unrolled.
-                    match (down.count, across.count) {
-                        (2, 2) => work(offset, image, down.with_count(2), across.with_count(2)),
-                        (3, 3) => work(offset, image, down.with_count(3), across.with_count(3)),
-                        _ => work(offset, image, down, across),
-                    }
+    let mut room = [Taps::default(); COLUMNS];
+    for left in (0..output.width).step_by(COLUMNS) {
+        let columns = column_taps(sampling, left, &mut room);
+        for row in rows.clone() {
+            let (image, down) =
+                (&x[row / output.height * image_len..][..image_len], sampling.rows(row % output.height));
+            for (column, &across) in columns.iter().enumerate() {
+                let offset = ((row - first) * output.width + left + column) * output.channels;
+                // The loops over the commonest windows cost more than their bodies, unless they are unrolled.
+                match (down.count, across.count) {
+                    (2, 2) => work(offset, image, down.with_count(2), across.with_count(2)),
+                    (3, 3) => work(offset, image, down.with_count(3), across.with_count(3)),
+                    _ => work(offset, image, down, across),
                 }
             }
-        },
-    );
+        }
+    }
 }
 
 pub fn max(engine: &Engine, sampling: &Sampling, x: &[f32], y: &mut [f32], stash: &mut [u8]) {
@@ -144,49 +138,45 @@ fn scatter<S: Simd>(simd: S, sampling: &Sampling, owned: Range<usize>, stash: Op
     let (channels, row_len) = (input.channels, input.width * input.channels);
     // A stale row is zeroed just before its first use, so that it crosses the memory bus once.
     let mut ready = if dx.store == Store::Add { owned.len() } else { 0 };
-    each_run_of_columns(
-        sampling,
-        #[inline(always)]
-        |left, columns| {
-            for output_row in
-                owned.start / input.height * output.height..owned.end.div_ceil(input.height) * output.height
-            {
-                let (image, down) = (output_row / output.height, sampling.rows(output_row % output.height));
-                for tap in 0..down.count {
-                    let row = image * input.height + down.position(tap);
-                    if !owned.contains(&row) {
-                        continue;
-                    }
-                    let row = row - owned.start;
-                    if row >= ready {
-                        dx.values[ready * row_len..(row + 1) * row_len].fill(0.0);
-                        ready = row + 1;
-                    }
-                    let mut dx = Target::add(&mut dx.values[row * row_len..][..row_len]);
-                    for (column, &across) in columns.iter().enumerate() {
-                        let offset = (output_row * output.width + left + column) * channels;
-                        sweep!(simd, channels, |at| {
-                            let dy = at.shifted(offset).load(dy);
-                            if let Some(stash) = stash {
-                                let first = simd.splat((tap * across.count) as i32 as f32);
-                                let mut remaining = load_winners(simd, at.shifted(offset), bytes, stash) - first;
-                                for step in 0..across.count {
-                                    let share = Vector::select(remaining.equal(simd.zero()), dy, simd.zero());
-                                    at.shifted(across.position(step) * channels).put(&mut dx, share);
-                                    remaining = remaining - simd.splat(1.0);
-                                }
-                            } else {
-                                for step in 0..across.count {
-                                    let share = dy * simd.splat(down.weight(tap) * across.weight(step));
-                                    at.shifted(across.position(step) * channels).put(&mut dx, share);
-                                }
+    let mut room = [Taps::default(); COLUMNS];
+    for left in (0..output.width).step_by(COLUMNS) {
+        let columns = column_taps(sampling, left, &mut room);
+        for output_row in owned.start / input.height * output.height..owned.end.div_ceil(input.height) * output.height {
+            let (image, down) = (output_row / output.height, sampling.rows(output_row % output.height));
+            for tap in 0..down.count {
+                let row = image * input.height + down.position(tap);
+                if !owned.contains(&row) {
+                    continue;
+                }
+                let row = row - owned.start;
+                if row >= ready {
+                    dx.values[ready * row_len..(row + 1) * row_len].fill(0.0);
+                    ready = row + 1;
+                }
+                let mut dx = Target::add(&mut dx.values[row * row_len..][..row_len]);
+                for (column, &across) in columns.iter().enumerate() {
+                    let offset = (output_row * output.width + left + column) * channels;
+                    sweep!(simd, channels, |at| {
+                        let dy = at.shifted(offset).load(dy);
+                        if let Some(stash) = stash {
+                            let first = simd.splat((tap * across.count) as i32 as f32);
+                            let mut remaining = load_winners(simd, at.shifted(offset), bytes, stash) - first;
+                            for step in 0..across.count {
+                                let share = Vector::select(remaining.equal(simd.zero()), dy, simd.zero());
+                                at.shifted(across.position(step) * channels).put(&mut dx, share);
+                                remaining = remaining - simd.splat(1.0);
                             }
-                        });
-                    }
+                        } else {
+                            for step in 0..across.count {
+                                let share = dy * simd.splat(down.weight(tap) * across.weight(step));
+                                at.shifted(across.position(step) * channels).put(&mut dx, share);
+                            }
+                        }
+                    });
                 }
             }
-        },
-    );
+        }
+    }
     dx.values[ready * row_len..].fill(0.0);
 }
 

@@ -204,7 +204,10 @@ macro_rules! column_sums {
     ($simd:expr, $sizes:expr, $totals:expr, |$row:ident, $at:ident| $body:expr) => {
         $crate::cpu::sweep::column_sums!($simd, $sizes, $totals, |_at| (), |_common, $row, $at| $body)
     };
-    ($simd:expr, $sizes:expr, $totals:expr, |$first:ident| $prepare:expr, |$common:ident, $row:ident, $at:ident| $body:expr) => {
+    (
+        $simd:expr, $sizes:expr, $totals:expr,
+        |$first:ident| $prepare:expr, |$common:ident, $row:ident, $at:ident| $body:expr
+    ) => {
         $crate::cpu::sweep::sum_columns(
             $simd,
             $sizes,
