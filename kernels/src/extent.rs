@@ -3,14 +3,12 @@
 /// How long a slice must be to hold the array. Saturates, so that an absurd array fits no slice.
 #[inline]
 pub(crate) fn extent(axes: impl IntoIterator<Item = (usize, usize)>) -> usize {
-    let mut len = 1usize;
+    let (mut len, mut is_empty) = (1usize, false);
     for (size, stride) in axes {
-        if size == 0 {
-            return 0;
-        }
-        len = len.saturating_add((size - 1).saturating_mul(stride));
+        is_empty |= size == 0;
+        len = len.saturating_add(size.wrapping_sub(1).saturating_mul(stride));
     }
-    len
+    if is_empty { 0 } else { len }
 }
 
 /// Whether each axis steps over all that the finer ones span, so that no two indices share an element.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::disjoint::Disjoint;
-use super::product::{Finish, Matrix, Output, Product, ROW_UNIT, Right, lanes, pack, panel_width};
+use super::product::{Finish, Lookahead, Matrix, Output, Product, ROW_UNIT, Right, lanes, pack, panel_width};
 use super::simd::{Simd, Vector, dispatch};
 use crate::matmul::{Batch, Epilogue, Matmul};
 use crate::{Engine, Isa, Store, Target};
@@ -12,8 +12,10 @@ use crate::{Engine, Isa, Store, Target};
 const PIECE_WORK: usize = 1 << 18;
 /// Pieces with more multiply-adds than this are cut finer, so that a thread that falls behind can be helped.
 const LARGE_PIECE_WORK: usize = 1 << 27;
-/// The depth that is summed in registers between two visits to the result.
+/// The most depth that is summed in registers between two visits to the result.
 const DEPTH_BLOCK: usize = 256;
+/// The elements of a panel of the right operand that stay in the level 1 cache.
+const PANEL_BUDGET: usize = 8 << 10;
 /// The rows that meet one panel of the right operand before the next panel does.
 const ROW_BLOCK: usize = 2 * ROW_UNIT;
 /// Up to this many rows or columns, a product is as slow as reading its larger operand.
@@ -94,14 +96,15 @@ fn multiply(isa: Isa, a: Matrix, b: Matrix, depth: usize, finish: Finish, mut c:
     // Packing pays when it transposes, or when scattered rows would be read several times.
     let packs_b = (b.strides.column != 1 && columns > 1) || (rows > 2 * SKINNY && b.strides.row > 2 * width);
     let packs_a = a.strides.row == 1 && a.strides.column > 128 && columns > width;
-    let (a_buffer, b_buffer) = workspace.split_at_mut(DEPTH_BLOCK * ROW_BLOCK);
+    let depth_block = DEPTH_BLOCK.min(PANEL_BUDGET / Right::packed_width(isa, columns) / 16 * 16);
+    let (a_buffer, b_buffer) = workspace.split_at_mut(if packs_a { depth_block * ROW_BLOCK } else { 0 });
     // Scattered rows that are used in place go a few at a time: the processor follows only so many streams.
-    let depth_block = if !packs_b && b.strides.row > 2 * width { 16 } else { DEPTH_BLOCK };
+    let depth_block = if !packs_b && b.strides.row > 2 * width { 16 } else { depth_block };
     let column_block = match (packs_b, rows <= ROW_BLOCK && !packs_a && b.strides.column != 1) {
         (false, _) => columns.next_multiple_of(width),
         // Each panel is used only once, so it is best used at once.
         (true, true) => width,
-        (true, false) => b_buffer.len() / depth.clamp(1, DEPTH_BLOCK).next_multiple_of(16) / width * width,
+        (true, false) => b_buffer.len() / depth.clamp(1, depth_block).next_multiple_of(16) / width * width,
     };
 
     for columns in even_blocks(columns, width, column_block) {
@@ -114,14 +117,24 @@ fn multiply(isa: Isa, a: Matrix, b: Matrix, depth: usize, finish: Finish, mut c:
             };
             let finish = finish.term(steps.start == 0, steps.end == depth);
             for first in (0..rows).step_by(ROW_BLOCK) {
-                let rows = first..rows.min(first + ROW_BLOCK);
+                let (lookahead, next) = (Lookahead::default(), first + ROW_BLOCK);
+                if next < rows {
+                    lookahead.add_matrix(a.at(next, steps.start), ROW_BLOCK.min(rows - next), steps.len());
+                } else if packs_b && steps.end < depth {
+                    lookahead.add_matrix(b.at(steps.len(), 0), steps.len().min(depth - steps.end), columns.len());
+                }
+                let rows = first..rows.min(next);
                 let mut a = a.at(first, steps.start);
                 if packs_a {
                     a.transposed().copy_to_panels(isa, steps.len(), rows.len(), ROW_BLOCK, a_buffer);
                     a = Matrix::with_rows(a_buffer, ROW_BLOCK).transposed();
                 }
                 let finish = finish.at(first * c.stride() + columns.start, columns.start);
-                Product::new(a, right, steps.len()).run(isa, finish, c.part(rows, columns.clone()));
+                Product::new(a, right, steps.len()).looking_ahead(&lookahead).run(
+                    isa,
+                    finish,
+                    c.part(rows, columns.clone()),
+                );
             }
         }
     }

@@ -100,7 +100,17 @@ pub fn backward(
                         // SAFETY: in a pass that computes these gradients, each item has its own queries.
                         let of_queries =
                             of_queries.map(|shared| Some(unsafe { shared?.sums(sample, head, queries.clone()) }));
-                        let block = QueryBlock { isa: engine.isa(), attention, inputs, sample, head, queries };
+                        let (index, others) = ([sample, head, queries.start], [saved.output, saved.doutput]);
+                        let block = QueryBlock::new(engine.isa(), attention, inputs, index, &others);
+                        if let Some(next) = block.next {
+                            dq.iter().for_each(|dq| dq.expect(&block.lookahead, next));
+                            let next_head = sample * kv_heads + kv_head + 1;
+                            let next_keys = [next_head / kv_heads, next_head % kv_heads, queries.start];
+                            // Those of the next head are all cleared at its start.
+                            for shared in [&dk, &dv].into_iter().flatten().filter(|_| queries.start < attention.keys) {
+                                shared.expect(&block.lookahead, next_keys);
+                            }
+                        }
                         add_gradients(&block, saved, keys.clone(), of_queries, &mut of_keys, carve(scratch, lens));
                     }
                 }

@@ -37,8 +37,9 @@ pub fn forward(
         for item in even_part(items, 1, pieces, piece) {
             let (head, first) = (item / head_blocks, item % head_blocks * QUERIES);
             let (sample, head) = (head / attention.heads, head % attention.heads);
-            let queries = first..attention.queries.min(first + QUERIES);
-            let block = QueryBlock { isa: engine.isa(), attention, inputs, sample, head, queries: queries.clone() };
+            let block = QueryBlock::new(engine.isa(), attention, inputs, [sample, head, first], &[]);
+            block.next.inspect(|&next| output.expect(&block.lookahead, next));
+            let queries = block.queries.clone();
             let start = 2 * attention.query_index(block.index());
             // SAFETY: each item has its own queries.
             let (stash, output) =

@@ -13,7 +13,7 @@ pub use forward::{forward, forward_scratch};
 
 use super::disjoint::Disjoint;
 use super::matmul::pieces_for;
-use super::product::{Finish, Matrix, Output, Product, Right, lanes};
+use super::product::{Finish, Lookahead, Matrix, Output, Product, Right, lanes};
 use super::simd::dispatch;
 use crate::attention::{Attention, Dropout, Inputs, Strided, StridedTarget, offset};
 use crate::matmul::{Epilogue, Strides};
@@ -59,6 +59,13 @@ impl<'a> Shared<'a> {
         Self { values: Disjoint::new(target.values), strides, store: target.store, features }
     }
 
+    /// Lists a block of positions from this index on.
+    fn expect(&self, lookahead: &Lookahead, index: [usize; 3]) {
+        let steps = self.strides.into_iter().zip(index).map(|(stride, index)| stride.wrapping_mul(index));
+        let start = steps.fold(self.values.as_mut_ptr(), <*mut f32>::wrapping_add);
+        lookahead.add_rows(start, QUERIES, self.features, self.strides[2]);
+    }
+
     /// Some positions of one head, ready to be added to.
     ///
     /// # Safety
@@ -82,9 +89,40 @@ struct QueryBlock<'a> {
     sample: usize,
     head: usize,
     queries: Range<usize>,
+    /// The index of the block that is likely to follow, and its memory.
+    next: Option<[usize; 3]>,
+    lookahead: Lookahead,
 }
 
 impl<'a> QueryBlock<'a> {
+    /// Lists what the following block reads first: its queries and, since a causal block sees them for the first
+    /// time, the keys and values at the same positions. `others` are more arrays with the positions of the queries.
+    fn new(
+        isa: Isa,
+        attention: &'a Attention,
+        inputs: &'a Inputs<'a>,
+        [sample, head, first]: [usize; 3],
+        others: &[Strided],
+    ) -> Self {
+        let next = match (head + 1 < attention.heads, first + QUERIES < attention.queries) {
+            (_, true) => [sample, head, first + QUERIES],
+            (true, false) => [sample, head + 1, 0],
+            (false, false) => [sample + 1, 0, 0],
+        };
+        let (lookahead, next_keys) = (Lookahead::default(), [next[0], next[1] / attention.group(), next[2]]);
+        if next[0] < attention.batch {
+            lookahead.add_matrix(matrix(inputs.q, next), QUERIES, attention.depth);
+            others.iter().for_each(|&other| lookahead.add_matrix(matrix(other, next), QUERIES, attention.value_depth));
+            if next[2] < attention.keys {
+                lookahead.add_matrix(matrix(inputs.k, next_keys), QUERIES, attention.depth);
+                lookahead.add_matrix(matrix(inputs.v, next_keys), QUERIES, attention.value_depth);
+            }
+        }
+        let (queries, next) =
+            (first..attention.queries.min(first + QUERIES), (next[0] < attention.batch).then_some(next));
+        Self { isa, attention, inputs, sample, head, queries, next, lookahead }
+    }
+
     /// The index of the first query.
     fn index(&self) -> [usize; 3] {
         [self.sample, self.head, self.queries.start]
@@ -114,7 +152,7 @@ impl<'a> QueryBlock<'a> {
     /// Fills a tile with the products of `keys` rows and some transposed queries.
     fn multiply(&self, rows: Matrix, keys: usize, transposed: &[f32], finish: Finish, tile: &mut [f32]) {
         let product = Product::new(rows, Right::in_place(self.isa, transposed, QUERIES), transposed.len() / QUERIES);
-        product.run(self.isa, finish, Output::new(tile, keys, self.columns(), QUERIES));
+        product.looking_ahead(&self.lookahead).run(self.isa, finish, Output::new(tile, keys, self.columns(), QUERIES));
     }
 
     /// Fills a tile with scores, and with minus infinity where they are masked. `spare` is overwritten.
@@ -162,7 +200,7 @@ impl<'a> QueryBlock<'a> {
     /// `sums += alpha · left · right`.
     fn accumulate(&self, alpha: f32, left: Matrix, right: Matrix, depth: usize, sums: Output) {
         let product = Product::new(left, Right::in_place(self.isa, right.values, right.strides.row), depth);
-        product.run(self.isa, Finish { alpha, ..Finish::plain(Store::Add) }, sums);
+        product.looking_ahead(&self.lookahead).run(self.isa, Finish { alpha, ..Finish::plain(Store::Add) }, sums);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::direct::Window;
 use crate::cpu::product::{Finish, Output, Right, panel_width};
-use crate::cpu::simd::{Simd, Vector, dispatch};
+use crate::cpu::simd::{Simd, Vector, dispatch, prefetch};
 use crate::extent::extent;
 use crate::{Isa, Store};
 
@@ -45,7 +45,11 @@ fn correlate_with<S: Simd>(
             (row, column) = if column + 1 == window.patch_columns { (row + 1, 0) } else { (row, column + 1) };
         }
         for channel in (0..channels).step_by(S::LANES) {
+            window.lookahead.fetch(SUMS);
             let mut sums = [simd.zero(); SUMS];
+            for pixel in first..first + SUMS {
+                prefetch(output.address(pixel, channel));
+            }
             let mut tap = channel / panel_width * filter.panel_stride + channel % panel_width;
             for tap_row in 0..window.tap_rows {
                 for tap_column in 0..window.tap_columns {
@@ -95,6 +99,7 @@ fn weight_gradient_with<S: Simd>(
         for channel in (0..channels).step_by(S::LANES) {
             let (mut sums, count) = ([simd.zero(); TAPS], S::LANES.min(channels - channel));
             for row in 0..patch_rows {
+                window.lookahead.fetch(2 * window.patch_columns);
                 for column in 0..window.patch_columns {
                     let gradient = &dy.values[row * dy.depth.jump + column * dy.depth.step + channel..][..count];
                     let gradient = simd.load_partial(gradient);

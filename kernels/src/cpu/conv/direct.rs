@@ -10,7 +10,7 @@ use super::correlation::{Correlation, Sweep};
 use super::{MOVE_WORK, Partials, depthwise};
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::matmul::{even_part, pieces_for};
-use crate::cpu::product::{Finish, Left, Output, Product, Right, Walk, lanes, panel_width};
+use crate::cpu::product::{Finish, Left, Lookahead, Output, Product, Right, Walk, lanes, panel_width};
 use crate::cpu::workspace::LINE;
 use crate::{Engine, Store};
 
@@ -57,6 +57,8 @@ pub struct Window<'a> {
     pub tap_rows: usize,
     pub tap_columns: usize,
     pub patch_columns: usize,
+    /// What the next patch will read.
+    pub lookahead: &'a Lookahead,
 }
 
 impl Sweep {
@@ -131,7 +133,14 @@ impl<'a> Direct<'a> {
         }
     }
 
-    fn window<'w>(&self, source: &[f32], block: &Block, patch: &Patch, buffer: &'w mut [f32]) -> Window<'w> {
+    fn window<'w>(
+        &self,
+        source: &[f32],
+        block: &Block,
+        patch: &Patch,
+        buffer: &'w mut [f32],
+        lookahead: &'w Lookahead,
+    ) -> Window<'w> {
         let Correlation { height, width, source_channels, .. } = *self.correlation;
         let channels = block.source_channels.len();
         let row_len = width.window_len(patch.columns.len()) * channels;
@@ -157,6 +166,13 @@ impl<'a> Direct<'a> {
                 }
             }
         }
+        if self.patches_across == 1 && pixel_step == channels && height.window_step() == 1 {
+            // The next patch most likely has the rows that follow.
+            let (end, source_row_len) =
+                ((patch.image * height.source_len).wrapping_add(first_row), width.source_len * channels);
+            let next = source.as_ptr().wrapping_add(end.wrapping_add(rows.len()).wrapping_mul(source_row_len));
+            lookahead.add_run(next, (patch.rows.len() * height.stride).min(rows.len()) * source_row_len);
+        }
         let stride = |sweep: Sweep| sweep.stride / sweep.window_step();
         Window {
             values: buffer,
@@ -165,6 +181,7 @@ impl<'a> Direct<'a> {
             tap_rows: height.taps,
             tap_columns: width.taps,
             patch_columns: patch.columns.len(),
+            lookahead,
         }
     }
 
@@ -221,7 +238,8 @@ impl<'a> Direct<'a> {
             for item in even_part(self.blocks * self.patches(), 1, self.pieces, piece) {
                 let (index, patch) = (item / self.patches(), self.patch(item % self.patches()));
                 let (block, filter) = (self.block(index), &filters[index * self.filter_len()..]);
-                let window = self.window(source, &block, &patch, buffer);
+                let lookahead = Lookahead::default();
+                let window = self.window(source, &block, &patch, buffer, &lookahead);
                 let band_rows = if rows_follow_on { patch.rows.len() } else { 1 };
                 for row in patch.rows.clone().step_by(band_rows) {
                     let channel = block.first_target_channel;
@@ -257,7 +275,13 @@ impl<'a> Direct<'a> {
                 ..filter
             };
             let output = output.rows_part(0..output.rows());
-            let product = Product { left, right, runs: window.tap_rows, run_len: taps * inputs };
+            let product = Product {
+                left,
+                right,
+                runs: window.tap_rows,
+                run_len: taps * inputs,
+                lookahead: Some(window.lookahead),
+            };
             product.run(isa, finish.term(pass == 0, pass + 1 == passes), output);
         }
     }
@@ -290,7 +314,18 @@ impl<'a> Direct<'a> {
                     let offset = self.correlation.target_offset(patch.image, patch.rows.start, patch.columns.start);
                     let dy = &dy[offset + block.first_target_channel..];
                     let store = if done == 0 { Store::Overwrite } else { Store::Add };
-                    self.add_window(self.window(x, &block, &patch, buffer), patch.rows.len(), dy, store, &mut sum);
+                    let (lookahead, dy_len) =
+                        (Lookahead::default(), patch.rows.len() * patch.columns.len() * target_channels);
+                    if self.blocks == 1 {
+                        lookahead.add_run(dy.as_ptr().wrapping_add(dy_len), dy_len);
+                    }
+                    self.add_window(
+                        self.window(x, &block, &patch, buffer, &lookahead),
+                        patch.rows.len(),
+                        dy,
+                        store,
+                        &mut sum,
+                    );
                 }
             }
         });
@@ -314,7 +349,13 @@ impl<'a> Direct<'a> {
         for pass in 0..passes {
             let values = &window.values[pass * window.taps.jump..];
             let left = Left { values, run_rows, rows: Walk { step: 1, jump }, depth: window.results };
-            let product = Product { left, right, runs: patch_rows, run_len: window.patch_columns };
+            let product = Product {
+                left,
+                right,
+                runs: patch_rows,
+                run_len: window.patch_columns,
+                lookahead: Some(window.lookahead),
+            };
             product.run(isa, Finish::plain(store), sum.rows_part(pass * rows..(pass + 1) * rows));
         }
     }

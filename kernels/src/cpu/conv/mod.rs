@@ -7,7 +7,6 @@
 mod correlation;
 mod depthwise;
 mod direct;
-mod transforms;
 mod winograd;
 
 use correlation::Correlation;

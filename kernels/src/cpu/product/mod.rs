@@ -6,10 +6,12 @@
 //!
 //! A [`Product`] runs on one thread and knows nothing of caches: its callers cut their problems to fit.
 
+mod lookahead;
 mod output;
 mod pack;
 mod tile;
 
+pub use lookahead::Lookahead;
 pub use output::Output;
 pub use pack::{Matrix, pack};
 
@@ -134,12 +136,18 @@ pub struct Product<'a> {
     pub right: Right<'a>,
     pub runs: usize,
     pub run_len: usize,
+    pub lookahead: Option<&'a Lookahead>,
 }
 
 impl<'a> Product<'a> {
     /// A product whose depth is one run.
     pub fn new(left: impl Into<Left<'a>>, right: Right<'a>, depth: usize) -> Self {
-        Self { left: left.into(), right, runs: 1, run_len: depth }
+        Self { left: left.into(), right, runs: 1, run_len: depth, lookahead: None }
+    }
+
+    /// Fetches what is listed while it runs.
+    pub fn looking_ahead(self, lookahead: &'a Lookahead) -> Self {
+        Self { lookahead: Some(lookahead), ..self }
     }
 
     /// Panics if an operand is too short.
@@ -148,39 +156,41 @@ impl<'a> Product<'a> {
         if rows == 0 || columns == 0 {
             return;
         }
-        let Self { left, right, runs, run_len } = *self;
-        let depth = |walk: Walk| [(runs, walk.jump), (run_len, walk.step)];
+        let Self { left, right, runs, run_len, .. } = *self;
         let row_runs = if rows <= left.run_rows { 1 } else { rows.div_ceil(left.run_rows) };
-        let row_axes = [(row_runs, left.rows.jump), (rows.min(left.run_rows), left.rows.step)];
-        assert!(extent(row_axes.into_iter().chain(depth(left.depth))) <= left.values.len());
+        let left_rows = [(row_runs, left.rows.jump), (rows.min(left.run_rows), left.rows.step)];
+        assert!(
+            extent([left_rows[0], left_rows[1], (runs, left.depth.jump), (run_len, left.depth.step)])
+                <= left.values.len()
+        );
         assert!(finish.epilogue.bias.is_none_or(|bias| bias.len() >= columns));
         assert!(finish.epilogue.residual.is_none_or(|residual| residual.len() >= output.extent()));
 
+        // A panel may be as wide as what the slice has from the start of the panel's last row on.
+        let last_row = extent([(runs, right.depth.jump), (run_len, right.depth.step)]).checked_sub(1);
+        let room = |start: usize| {
+            last_row.map_or(usize::MAX, |last| right.values.len().saturating_sub(last).saturating_sub(start))
+        };
         let (lanes, width) = (lanes(isa), panel_width(isa));
-        let (mut start, mut first) = (0usize, 0);
+        let (mut panel_start, mut first) = (0usize, 0);
         while first < columns {
-            let count = width.min(columns - first);
-            let fits = |count: usize| {
-                let len = extent(depth(right.depth).into_iter().chain([(count, 1)]));
-                len <= right.values.len().saturating_sub(start)
-            };
-            let run = |skip: usize, count: usize, is_masked: bool| {
-                let panel = tile::Panel::new(self, start.wrapping_add(skip), &finish, &output, first + skip, count);
-                // SAFETY: the left operand and the epilogue were checked above, and each caller checks the panel.
-                dispatch!(isa, |simd| unsafe { panel.run(simd, is_masked) });
-            };
+            let place = first & (width - 1);
+            let (start, mut count) = (panel_start.saturating_add(place), (width - place).min(columns - first));
+            assert!(count <= room(start));
             // Lanes beyond the last column are never stored, so they may hold anything that the slice has there.
-            if fits((count + lanes - 1) & !(lanes - 1)) {
-                run(0, count, false);
-            } else {
-                assert!(fits(count));
-                let whole = count & !(lanes - 1);
-                if whole > 0 {
-                    run(0, whole, false);
-                }
-                run(whole, count - whole, true);
+            // Where it has nothing, the whole vectors go first, and the rest follows under a mask.
+            let is_short = room(start) < (count + lanes - 1) & !(lanes - 1);
+            let is_masked = is_short && count < lanes;
+            if is_short && !is_masked {
+                count &= !(lanes - 1);
             }
-            (start, first) = (start.saturating_add(right.panel_stride), first + count);
+            let panel = tile::Panel::new(self, start, &finish, &output, first, count);
+            // SAFETY: the operands and the epilogue were checked above, and `Output` vouches for itself.
+            dispatch!(isa, |simd| unsafe { panel.run(simd, is_masked) });
+            first += count;
+            if place + count == width {
+                panel_start = panel_start.saturating_add(right.panel_stride);
+            }
         }
     }
 }

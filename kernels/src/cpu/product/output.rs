@@ -50,15 +50,17 @@ impl<'a> Output<'a> {
         extent([(self.rows, self.stride), (self.columns, 1)])
     }
 
-    pub(super) fn as_mut_ptr(&self) -> *mut f32 {
-        self.start
+    /// Where an element is, or would be.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *mut f32 {
+        self.start.wrapping_add(row.wrapping_mul(self.stride)).wrapping_add(column)
     }
 
     /// A block inside this one.
     #[inline]
     pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Output<'_> {
         assert!(rows.end <= self.rows && columns.end <= self.columns);
-        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
+        let start = self.address(rows.start, columns.start);
         Output { start, rows: rows.len(), columns: columns.len(), ..*self }
     }
 

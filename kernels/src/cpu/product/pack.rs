@@ -95,7 +95,7 @@ impl Packing {
     #[inline(always)]
     unsafe fn along_rows<S: Simd>(&self, simd: S, stride: usize) {
         /// The processor's own prefetching does not follow long strides.
-        const ROWS_AHEAD: usize = 8;
+        const ROWS_AHEAD: usize = 16;
         let Self { source, target, rows, columns, width } = *self;
         for row in 0..rows {
             let (mut panel_start, mut place) = (row * width, 0);

@@ -2,12 +2,17 @@
 
 use std::ptr;
 
-use super::{Finish, Output, Product, Walk};
+use super::{Finish, Lookahead, Output, Product, Walk};
 use crate::Store;
 use crate::cpu::simd::{Simd, Vector, prefetch};
+use crate::cpu::workspace::LINE;
+
+/// The pace of the lookahead: a cache line for this many multiply-adds of vectors, and only so many lines at once.
+const MULTIPLY_ADDS_PER_LINE: usize = 16;
+const MOST_LINES: usize = 32;
 
 /// All rows of a product, for at most one tile's width of columns.
-pub struct Panel {
+pub struct Panel<'a> {
     left: *const f32,
     run_rows: usize,
     left_rows: Walk,
@@ -25,13 +30,14 @@ pub struct Panel {
     addends: [(*const f32, usize); 3],
     addend_count: usize,
     relu: bool,
+    lookahead: Option<&'a Lookahead>,
 }
 
-impl Panel {
+impl<'a> Panel<'a> {
     /// The columns `first..first + columns`, which start `right_offset` elements into the right operand.
-    #[inline]
+    #[inline(always)]
     pub fn new(
-        product: &Product,
+        product: &Product<'a>,
         right_offset: usize,
         finish: &Finish,
         output: &Output,
@@ -45,7 +51,7 @@ impl Panel {
                 addend_count += 1;
             }
         };
-        push((finish.store == Store::Add).then_some(output.as_mut_ptr().cast_const()), output.stride());
+        push((finish.store == Store::Add).then_some(output.address(0, 0).cast_const()), output.stride());
         push(finish.epilogue.bias.map(<[f32]>::as_ptr), 0);
         push(finish.epilogue.residual.map(<[f32]>::as_ptr), output.stride());
         Self {
@@ -57,7 +63,7 @@ impl Panel {
             right_depth: product.right.depth,
             runs: product.runs,
             run_len: product.run_len,
-            output: output.as_mut_ptr().wrapping_add(first),
+            output: output.address(0, first),
             output_stride: output.stride(),
             rows: output.rows(),
             columns,
@@ -65,6 +71,7 @@ impl Panel {
             addends,
             addend_count,
             relu: finish.epilogue.relu,
+            lookahead: product.lookahead,
         }
     }
 
@@ -123,13 +130,24 @@ impl Panel {
                 let mut next = run_start.wrapping_add(place * self.left_rows.step);
                 let mut row = first;
                 while self.rows - row >= ROWS {
+                    if let Some(lookahead) = self.lookahead {
+                        lookahead.fetch(
+                            (ROWS * VECTORS * self.runs * self.run_len / MULTIPLY_ADDS_PER_LINE).clamp(1, MOST_LINES),
+                        );
+                    }
                     let mut left = [next; ROWS];
-                    for start in &mut left {
-                        *start = next;
-                        (next, place) = (next.wrapping_add(self.left_rows.step), place + 1);
-                        if place == self.run_rows {
-                            run_start = run_start.wrapping_add(self.left_rows.jump);
-                            (next, place) = (run_start, 0);
+                    if self.run_rows - place >= ROWS {
+                        for start in &mut left {
+                            (*start, next) = (next, next.wrapping_add(self.left_rows.step));
+                        }
+                        place += ROWS;
+                    } else {
+                        for start in &mut left {
+                            if place == self.run_rows {
+                                run_start = run_start.wrapping_add(self.left_rows.jump);
+                                (next, place) = (run_start, 0);
+                            }
+                            (*start, next, place) = (next, next.wrapping_add(self.left_rows.step), place + 1);
                         }
                     }
                     // SAFETY: the promise made to `run`, for rows of the panel.
@@ -151,10 +169,12 @@ impl Panel {
         left: [*const f32; ROWS],
         first: usize,
     ) -> [[S::Vector; VECTORS]; ROWS] {
-        for row in first..first + ROWS {
-            for column in (0..VECTORS * S::LANES).step_by(16) {
-                prefetch(self.output.wrapping_add(row * self.output_stride + column));
+        let mut output = self.output.wrapping_add(first * self.output_stride);
+        for _ in 0..ROWS {
+            for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
+                prefetch(output.wrapping_add(line * LINE));
             }
+            output = output.wrapping_add(self.output_stride);
         }
         let mut sums = [[simd.zero(); VECTORS]; ROWS];
         for run in 0..self.runs {
@@ -201,15 +221,17 @@ impl Panel {
             }
         }
         for &(start, stride) in self.addends.iter().take(self.addend_count) {
-            for (row, sums) in sums.iter_mut().enumerate() {
+            let mut row = start.wrapping_add(first * stride);
+            for sums in &mut sums {
                 for (index, sum) in sums.iter_mut().enumerate() {
                     // SAFETY: the promise made to `run`, for the panel's columns of this row.
                     let addend = unsafe {
-                        let source = start.add((first + row) * stride + index * S::LANES);
+                        let source = row.add(index * S::LANES);
                         if index == last { simd.read_partial(source, last_lanes) } else { simd.read(source) }
                     };
                     *sum = *sum + addend;
                 }
+                row = row.wrapping_add(stride);
             }
         }
         if self.relu {
@@ -217,15 +239,16 @@ impl Panel {
                 *sum = sum.max(simd.zero());
             }
         }
-        let (output, stride) = (self.output, self.output_stride);
-        for (row, sums) in sums.iter().enumerate() {
+        let (mut row, stride) = (self.output.wrapping_add(first * self.output_stride), self.output_stride);
+        for sums in &sums {
             for (index, sum) in sums.iter().enumerate() {
                 // SAFETY: the promise made to `run`, for the panel's columns of this row.
                 unsafe {
-                    let target = output.add((first + row) * stride + index * S::LANES);
+                    let target = row.add(index * S::LANES);
                     if index == last { sum.write_partial(target, last_lanes) } else { sum.write(target) }
                 }
             }
+            row = row.wrapping_add(stride);
         }
     }
 }

@@ -82,12 +82,11 @@ fn units_of<'a>(values: &'a [f32], hidden: usize, row: usize, units: &Range<usiz
 /// # Safety
 /// Nothing else may use these units of this row while the result lives.
 unsafe fn units_of_shared<'a>(values: &Disjoint<'a>, hidden: usize, row: usize, units: &Range<usize>) -> &'a mut [f32] {
-    // SAFETY: the caller's promise.
     if values.len() == 0 {
-        &mut []
-    } else {
-        unsafe { values.slice(row * hidden + units.start..row * hidden + units.end) }
+        return &mut [];
     }
+    // SAFETY: the caller's promise.
+    unsafe { values.slice(row * hidden + units.start..row * hidden + units.end) }
 }
 
 fn copy_or_zero(source: Option<&[f32]>, target: &mut [f32]) {

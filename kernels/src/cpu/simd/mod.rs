@@ -100,6 +100,18 @@ pub fn prefetch(address: *const f32) {
     let _ = address;
 }
 
+/// Likewise, for a line that is not needed soon enough to earn a place in the level 1 cache.
+#[inline(always)]
+pub fn prefetch_far(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// The token of an instruction set, and the source of its vectors.
 pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Vector<Mask = Self::Mask>;

@@ -1,22 +1,26 @@
 //! 3×3 convolution by Winograd's method: 36 multiplications for a tile of 4×4 results, in place of 144.
 //!
-//! A batch of tiles is [transformed](super::transforms) into 36 planes of `[tiles, inputs]`. Each plane is multiplied
-//! by its own `[inputs, outputs]` matrix of transformed filters, and the products are transformed back. The weight
-//! gradient is the transpose of that map: it multiplies the planes of `x` and of `dy`, and transforms the sums back.
+//! A batch of tiles is [transformed](transforms) into 36 planes of `[tiles, inputs]`. Each plane is multiplied
+//! by its own `[inputs, outputs]` matrix of transformed filters, and the products are transformed back.
+
+mod gradient;
+mod planes;
+mod transforms;
 
 use std::ops::Range;
 
+use planes::{PLANES, Planes};
+use transforms::{Filter, Results, Source, Transform};
+
+use super::MOVE_WORK;
 use super::correlation::{Correlation, Sweep};
-use super::transforms::{Filter, FilterGradient, Results, ResultsGradient, Source, Transform};
-use super::{MOVE_WORK, Partials};
 use crate::cpu::disjoint::Disjoint;
-use crate::cpu::matmul::{even_blocks, even_part, pieces_for};
-use crate::cpu::product::{Finish, Matrix, Output, Product, Right};
+use crate::cpu::matmul::{even_part, pieces_for};
+use crate::cpu::product::{Finish, Lookahead, Matrix, Output, Product, Right};
 use crate::cpu::simd::{MAX_LANES, Simd, Vector, dispatch};
-use crate::cpu::workspace::LINE;
+use crate::matmul::Epilogue;
 use crate::{Engine, Store};
 
-const PLANES: usize = 36;
 /// With fewer channels, the transforms cost more than the products save.
 const FEWEST_CHANNELS: usize = 12;
 /// Transformed filters are four times as large as the weight, and pay only while the caches hold them.
@@ -26,9 +30,8 @@ const MOST_CHANNELS: usize = 512;
 const FEWEST_TILES: usize = 32;
 /// How many tiles are transformed together: enough rows for a product, and few enough for the caches.
 const BATCH_TILES: usize = 24;
-const GRADIENT_BATCH_TILES: usize = 32;
-/// The most sums that a thread keeps in each plane of the weight gradient.
-const GRADIENT_SUMS: usize = 2048;
+/// Up to this many filters, products are so short that twice as many tiles are needed to repay their start.
+const NARROW_FILTERS: usize = 32 * 32;
 /// Stands in for a pixel outside the image.
 static ZEROS: [f32; MOST_CHANNELS] = [0.0; MOST_CHANNELS];
 
@@ -39,75 +42,6 @@ pub struct Winograd<'a> {
     tiles_across: usize,
     tiles: usize,
     pieces: usize,
-}
-
-/// The shape of each of 36 matrices that lie one after the other.
-#[derive(Clone, Copy)]
-struct Planes {
-    row_stride: usize,
-    stride: usize,
-}
-
-impl Planes {
-    fn new(rows: usize, columns: usize) -> Self {
-        let row_stride = columns.next_multiple_of(LINE);
-        // An odd number of cache lines, so that the 36 values of a tile do not compete for one set of the cache.
-        Self { row_stride, stride: (rows * row_stride) | LINE }
-    }
-
-    fn len(self) -> usize {
-        PLANES * self.stride
-    }
-
-    /// Panics unless `values` has a vector at `offset` in every plane.
-    #[inline(always)]
-    fn assert_vector(self, values: &[f32], offset: usize, lanes: usize) {
-        assert!((PLANES - 1) * self.stride + offset + lanes <= values.len());
-    }
-
-    /// Transforms a square of vectors into the planes, at this row and column of each.
-    #[inline(always)]
-    fn scatter<S: Simd, T: Transform<SIDE, 6>, const SIDE: usize>(
-        self,
-        simd: S,
-        values: &mut [f32],
-        (row, column): (usize, usize),
-        read: impl Fn(usize, usize) -> S::Vector,
-    ) {
-        let offset = row * self.row_stride + column;
-        self.assert_vector(values, offset, S::LANES);
-        let mut target = values[offset..].as_mut_ptr();
-        T::square(
-            simd,
-            read,
-            #[inline(always)]
-            |_, _, vector| {
-                // SAFETY: checked above for each of the 36 planes, which are written in order.
-                unsafe { vector.write(target) };
-                target = target.wrapping_add(self.stride);
-            },
-        );
-    }
-
-    /// Transforms the vectors at this row and column of each plane into a square.
-    #[inline(always)]
-    fn gather<S: Simd, T: Transform<6, SIDE>, const SIDE: usize>(
-        self,
-        simd: S,
-        values: &[f32],
-        (row, column): (usize, usize),
-        write: impl FnMut(usize, usize, S::Vector),
-    ) {
-        let offset = row * self.row_stride + column;
-        self.assert_vector(values, offset, S::LANES);
-        T::square(
-            simd,
-            #[inline(always)]
-            // SAFETY: checked above for each of the 36 planes.
-            |i, j| unsafe { simd.read(values.as_ptr().add(offset + (6 * i + j) * self.stride)) },
-            write,
-        );
-    }
 }
 
 /// Channels-last images, and the pixel where the square of each one's first tile starts.
@@ -211,7 +145,12 @@ impl<'a> Winograd<'a> {
 
     /// How many tiles are transformed together, and their planes, which have room for the inputs or the outputs.
     fn tile_planes(&self) -> (usize, Planes) {
-        let batch = BATCH_TILES.min(self.tiles.div_ceil(self.pieces));
+        let batch = if self.correlation.inputs * self.correlation.outputs <= NARROW_FILTERS {
+            2 * BATCH_TILES
+        } else {
+            BATCH_TILES
+        };
+        let batch = batch.min(self.tiles.div_ceil(self.pieces));
         (batch, Planes::new(batch, self.correlation.inputs.max(self.correlation.outputs)))
     }
 
@@ -245,7 +184,7 @@ impl<'a> Winograd<'a> {
     }
 
     pub fn correlate(&self, source: &[f32], weight: &[f32], finish: Finish, target: &mut [f32], scratch: &mut [f32]) {
-        let (isa, inputs) = (self.engine.isa(), self.correlation.inputs);
+        let (isa, Correlation { height, width, inputs, outputs, .. }) = (self.engine.isa(), *self.correlation);
         let (filter_planes, (batch, planes)) = (self.filter_planes(), self.tile_planes());
         let (filters, rest) = scratch.split_at_mut(filter_planes.len());
         self.transform_filters(weight, filters);
@@ -256,13 +195,28 @@ impl<'a> Winograd<'a> {
                 // The source's planes start one plane in, so that each product replaces the previous one's operand.
                 let tiles = first..share.end.min(first + batch);
                 self.transform_source(source, tiles.clone(), 0..inputs, (planes, &mut values[planes.stride..]));
+                let lookahead = Lookahead::default();
+                self.expect(
+                    &lookahead,
+                    source.as_ptr(),
+                    tiles.end..tiles.end + batch,
+                    (height.source_len, width.source_len * inputs),
+                    1,
+                );
+                self.expect(
+                    &lookahead,
+                    target.as_mut_ptr(),
+                    tiles.clone(),
+                    (height.target_len, width.target_len * outputs),
+                    0,
+                );
                 for plane in 0..PLANES {
                     let (products, operands) = values[plane * planes.stride..].split_at_mut(planes.stride);
                     let filter =
                         Right::in_place(isa, &filters[plane * filter_planes.stride..], filter_planes.row_stride);
                     let output = Output::new(products, tiles.len(), filter_planes.row_stride, planes.row_stride);
                     let product = Product::new(Matrix::with_rows(operands, planes.row_stride), filter, inputs);
-                    product.run(isa, Finish::plain(Store::Overwrite), output);
+                    product.looking_ahead(&lookahead).run(isa, Finish::plain(Store::Overwrite), output);
                 }
                 // SAFETY: each tile belongs to one piece.
                 dispatch!(isa, |simd| unsafe { self.store_tiles(simd, planes, values, tiles, finish, &target) });
@@ -283,6 +237,9 @@ impl<'a> Winograd<'a> {
         target: &Disjoint,
     ) {
         let Correlation { height, width, outputs, .. } = *self.correlation;
+        let (Epilogue { bias, residual, relu }, row_len) = (finish.epilogue, width.target_len * outputs);
+        let is_plain = finish.store == Store::Overwrite && residual.is_none();
+        let floor = simd.splat(if relu { 0.0 } else { f32::NEG_INFINITY });
         for (index, (image, top, left)) in self.corners(tiles).enumerate() {
             let corner = self.correlation.target_offset(image, top, left);
             let (rows, columns) = ((height.count - top).min(4), (width.count - left).min(4));
@@ -295,104 +252,49 @@ impl<'a> Winograd<'a> {
                     #[inline(always)]
                     |i, j, vector| results[i][j] = vector,
                 );
+                let corner = corner + channel;
+                let offset = |i: usize, j: usize| corner + i * row_len + j * outputs;
+                if (rows, columns) == (4, 4) && is_plain {
+                    assert!(offset(3, 3) + count <= target.len());
+                    let bias = match bias {
+                        Some(bias) => simd.load_partial(&bias[channel..]),
+                        None => simd.zero(),
+                    };
+                    for (i, results) in results.iter().enumerate() {
+                        for (j, &result) in results.iter().enumerate() {
+                            // SAFETY: the pixel is in the tile, which the caller owns and which was just checked.
+                            unsafe {
+                                (result + bias).max(floor).write_partial(target.as_mut_ptr().add(offset(i, j)), count)
+                            };
+                        }
+                    }
+                    continue;
+                }
                 for (i, results) in results[..rows].iter().enumerate() {
                     for (j, &result) in results[..columns].iter().enumerate() {
-                        let offset = corner + (i * width.target_len + j) * outputs + channel;
                         // SAFETY: the pixel is in the tile, which the caller owns.
-                        finish.store_vector(simd, result, offset, channel, unsafe {
-                            target.slice(offset..offset + count)
-                        });
+                        let pixel = unsafe { target.slice(offset(i, j)..offset(i, j) + count) };
+                        finish.store_vector(simd, result, offset(i, j), channel, pixel);
                     }
                 }
             }
         }
     }
 
-    /// How the weight gradient is cut: each piece sums a share of the tiles for a block of the inputs.
-    fn gradient_plan(&self) -> GradientPlan {
-        let Correlation { inputs, outputs, .. } = *self.correlation;
-        let shares = self.pieces.min(self.tiles / FEWEST_TILES);
-        let most_inputs = (GRADIENT_SUMS / outputs / LINE * LINE).max(LINE);
-        let blocks = inputs.div_ceil(most_inputs).max(self.pieces / shares).min(inputs.div_ceil(LINE));
-        let (block_inputs, batch) = (even_part(inputs, LINE, blocks, 0).len(), GRADIENT_BATCH_TILES);
-        GradientPlan {
-            shares,
-            blocks,
-            batch,
-            x: Planes::new(batch, block_inputs),
-            dy: Planes::new(batch, outputs),
-            sums: Planes::new(block_inputs, outputs),
-        }
-    }
-
-    pub fn partials(&self) -> Partials {
-        let plan = self.gradient_plan();
-        Partials::new(self.correlation, plan.shares, self.engine.workers(self.pieces) * plan.worker_len())
-    }
-
-    /// Leaves partial weight gradients in the scratch.
-    pub fn weight_gradient(&self, x: &[f32], dy: &[f32], scratch: &mut [f32]) -> Partials {
-        let (isa, Correlation { height, width, inputs, outputs, .. }) = (self.engine.isa(), *self.correlation);
-        let (plan, partials) = (self.gradient_plan(), self.partials());
-        let dy = Images { values: dy, height: height.count, width: width.count, channels: outputs, start: (0, 0) };
-        let (results, rest) = scratch.split_at_mut(partials.count * partials.len);
-        let results = Disjoint::new(results);
-        self.engine.parallel_with_scratch(self.pieces, rest, plan.worker_len(), |piece, values| {
-            let (x_values, values) = values.split_at_mut(plan.x.len());
-            let (dy_values, sums) = values.split_at_mut(plan.dy.len());
-            for item in even_part(plan.shares * plan.blocks, 1, self.pieces, piece) {
-                let share = even_part(self.tiles, 1, plan.shares, item / plan.blocks);
-                let block = even_part(inputs, LINE, plan.blocks, item % plan.blocks);
-                for batch in even_blocks(share.len(), 1, plan.batch) {
-                    let tiles = share.start + batch.start..share.start + batch.end;
-                    self.transform_source(x, tiles.clone(), block.clone(), (plan.x, x_values));
-                    let planes = (plan.dy, &mut *dy_values);
-                    dispatch!(isa, |simd| self.transform_tiles::<_, ResultsGradient, 4>(
-                        simd,
-                        &dy,
-                        tiles,
-                        0..outputs,
-                        planes
-                    ));
-                    for plane in 0..PLANES {
-                        let left =
-                            Matrix::with_rows(&x_values[plane * plan.x.stride..], plan.x.row_stride).transposed();
-                        let right = Right::in_place(isa, &dy_values[plane * plan.dy.stride..], plan.dy.row_stride);
-                        let sum = Output::new(
-                            &mut sums[plane * plan.sums.stride..],
-                            block.len(),
-                            outputs,
-                            plan.sums.row_stride,
-                        );
-                        let finish = Finish::plain(Store::Overwrite).term(batch.start == 0, false);
-                        Product::new(left, right, batch.len()).run(isa, finish, sum);
-                    }
-                }
-                for (row, input) in block.enumerate() {
-                    let offset = item / plan.blocks * partials.len + input * outputs;
-                    // SAFETY: items differ in their partial result or in their inputs.
-                    let taps = unsafe { Output::shared(&results, offset, 9, outputs, inputs * outputs) };
-                    dispatch!(isa, |simd| store_filter_gradient(simd, plan.sums, sums, row, taps));
-                }
-            }
+    /// Lists the rows of some images that these tiles are the first to reach, if they reach `halo` rows further down.
+    fn expect(
+        &self,
+        lookahead: &Lookahead,
+        images: *const f32,
+        tiles: Range<usize>,
+        (height, row_len): (usize, usize),
+        halo: usize,
+    ) {
+        let [start, end] = [tiles.start, tiles.end].map(|tile| {
+            let band = tile.min(self.tiles).div_ceil(self.tiles_across);
+            band / self.tiles_down * height + height.min(band % self.tiles_down * 4)
         });
-        partials
-    }
-}
-
-struct GradientPlan {
-    shares: usize,
-    blocks: usize,
-    /// How many tiles are transformed together.
-    batch: usize,
-    x: Planes,
-    dy: Planes,
-    sums: Planes,
-}
-
-impl GradientPlan {
-    fn worker_len(&self) -> usize {
-        self.x.len() + self.dy.len() + self.sums.len()
+        lookahead.add_run(images.wrapping_add((start + halo) * row_len), (end - start) * row_len);
     }
 }
 
@@ -406,20 +308,6 @@ fn transform_filter<S: Simd>(simd: S, filter: &[[f32; MAX_LANES]; 9], rows: &mut
             |i, j| simd.load(&filter[3 * i + j][lane..]),
             #[inline(always)]
             |i, j, vector| vector.store(&mut rows.row(6 * i + j)[first + lane..]),
-        );
-    }
-}
-
-/// Transforms one row of the summed planes into a matrix of `[taps, outputs]`.
-#[inline(always)]
-fn store_filter_gradient<S: Simd>(simd: S, planes: Planes, sums: &[f32], row: usize, mut taps: Output) {
-    for output in (0..taps.columns()).step_by(S::LANES) {
-        planes.gather::<S, FilterGradient, 3>(
-            simd,
-            sums,
-            (row, output),
-            #[inline(always)]
-            |i, j, vector| vector.store_partial(&mut taps.row(3 * i + j)[output..]),
         );
     }
 }
