@@ -26,28 +26,23 @@ pub fn correlate(isa: Isa, window: Window, filter: Right, finish: Finish, output
 }
 
 #[inline(always)]
-fn correlate_with<S: Simd>(
-    simd: S,
-    window: Window,
-    filter: Right,
-    panel_width: usize,
-    finish: Finish,
-    mut output: Output,
-) {
+fn correlate_with<S: Simd>(simd: S, window: Window, filter: Right, panel_width: usize, finish: Finish, output: Output) {
     let (pixels, channels) = (output.rows(), output.columns());
     window.assert_covers(pixels.div_ceil(window.patch_columns), channels, S::LANES);
+    finish.assert_covers(channels, output.extent());
     let (mut row, mut column) = (0, 0);
     for first in (0..pixels).step_by(SUMS) {
-        // A short group repeats the window's first pixel.
-        let mut starts = [0; SUMS];
-        for start in starts.iter_mut().take(pixels - first) {
+        // A short group repeats its first pixel.
+        let (mut starts, mut targets) = ([0; SUMS], [first * output.stride(); SUMS]);
+        for ((start, target), pixel) in starts.iter_mut().zip(&mut targets).zip(first..pixels) {
+            *target = pixel * output.stride();
             *start = row * window.results.jump + column * window.results.step;
             (row, column) = if column + 1 == window.patch_columns { (row + 1, 0) } else { (row, column + 1) };
         }
         for channel in (0..channels).step_by(S::LANES) {
             window.lookahead.fetch(SUMS);
             let mut sums = [simd.zero(); SUMS];
-            for pixel in first..first + SUMS {
+            for pixel in first + SUMS..first + 2 * SUMS {
                 prefetch(output.address(pixel, channel));
             }
             let mut tap = channel / panel_width * filter.panel_stride + channel % panel_width;
@@ -62,12 +57,9 @@ fn correlate_with<S: Simd>(
                     tap += filter.depth.step;
                 }
             }
-            for (index, sum) in sums.into_iter().enumerate() {
-                if first + index < pixels {
-                    let offset = (first + index) * output.stride() + channel;
-                    finish.store_vector(simd, sum, offset, channel, &mut output.row(first + index)[channel..]);
-                }
-            }
+            let (finish, count) = (finish.at(channel, 0), S::LANES.min(channels - channel));
+            // SAFETY: the offsets are those of rows of the output, which the epilogue covers.
+            unsafe { finish.store_group(simd, sums, output.address(0, channel), targets, channel, count) };
         }
     }
 }
@@ -111,7 +103,8 @@ fn weight_gradient_with<S: Simd>(
                 }
             }
             for (tap, vector) in (first..taps).zip(sums) {
-                Finish::plain(store).store_vector(simd, vector, 0, 0, &mut sum.row(tap)[channel..]);
+                let values = &mut sum.row(tap)[channel..];
+                if store == Store::Add { vector + simd.load_partial(values) } else { vector }.store_partial(values);
             }
         }
     }

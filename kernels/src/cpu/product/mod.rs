@@ -105,21 +105,49 @@ impl Finish<'_> {
         self
     }
 
-    /// Finishes up to one vector of results, for kernels that do their own sums. `offset` and `column` are as in
-    /// [`Self::at`].
+    /// Finishes a group of vectors with `count` lanes from `column` on, for kernels that do their own sums. Of several
+    /// sums with the same offset the first is kept, so a short group can fill up with its first offset.
+    ///
+    /// # Safety
+    /// `count` is at most a vector's lanes. At each offset, `target` must have that many elements that nothing else
+    /// uses, and so must the residual.
     #[inline(always)]
-    pub fn store_vector<S: Simd>(&self, simd: S, sum: S::Vector, offset: usize, column: usize, target: &mut [f32]) {
-        let mut value = sum * simd.splat(self.alpha);
-        if self.store == Store::Add {
-            value = value + simd.load_partial(target);
+    pub unsafe fn store_group<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        mut sums: [S::Vector; N],
+        target: *mut f32,
+        offsets: [usize; N],
+        column: usize,
+        count: usize,
+    ) {
+        let bias = match self.epilogue.bias {
+            Some(bias) => simd.load_partial(&bias[column..]),
+            None => simd.zero(),
+        };
+        for sum in &mut sums {
+            *sum = sum.mul_add(simd.splat(self.alpha), bias);
         }
-        if let Some(bias) = self.epilogue.bias {
-            value = value + simd.load_partial(&bias[column..]);
+        let earlier = (self.store == Store::Add).then_some(target.cast_const());
+        for addend in [earlier, self.epilogue.residual.map(<[f32]>::as_ptr)] {
+            let Some(addend) = addend else { continue };
+            for index in 0..N {
+                // SAFETY: the caller's promise.
+                sums[index] = sums[index] + unsafe { simd.read_partial(addend.add(offsets[index]), count) };
+            }
         }
-        if let Some(residual) = self.epilogue.residual {
-            value = value + simd.load_partial(&residual[offset..]);
+        let floor = simd.splat(if self.epilogue.relu { 0.0 } else { f32::NEG_INFINITY });
+        for index in (0..N).rev() {
+            // SAFETY: the caller's promise.
+            unsafe { sums[index].max(floor).write_partial(target.add(offsets[index]), count) };
         }
-        if self.epilogue.relu { value.max(simd.zero()) } else { value }.store_partial(target);
+    }
+
+    /// Panics unless the epilogue covers an output of this many columns and this extent.
+    #[inline]
+    pub fn assert_covers(&self, columns: usize, extent: usize) {
+        assert!(self.epilogue.bias.is_none_or(|bias| bias.len() >= columns));
+        assert!(self.epilogue.residual.is_none_or(|residual| residual.len() >= extent));
     }
 
     /// For one of several products that add up to the result. The last one applies the epilogue.
@@ -163,8 +191,7 @@ impl<'a> Product<'a> {
             extent([left_rows[0], left_rows[1], (runs, left.depth.jump), (run_len, left.depth.step)])
                 <= left.values.len()
         );
-        assert!(finish.epilogue.bias.is_none_or(|bias| bias.len() >= columns));
-        assert!(finish.epilogue.residual.is_none_or(|residual| residual.len() >= output.extent()));
+        finish.assert_covers(columns, output.extent());
 
         // A panel may be as wide as what the slice has from the start of the panel's last row on.
         let last_row = extent([(runs, right.depth.jump), (run_len, right.depth.step)]).checked_sub(1);

@@ -162,12 +162,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
         // SAFETY: the count is within both the slice and the vector.
         unsafe { self.read_partial(values.as_ptr(), values.len().min(Self::LANES)) }
     }
-
-    /// Up to `LANES` elements, and `fill` in the lanes beyond.
-    #[inline(always)]
-    fn load_or(self, values: &[f32], fill: f32) -> Self::Vector {
-        Self::Vector::select(self.first_lanes(values.len()), self.load_partial(values), self.splat(fill))
-    }
 }
 
 /// A truth value for each lane.

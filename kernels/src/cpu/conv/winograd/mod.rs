@@ -18,7 +18,6 @@ use crate::cpu::disjoint::Disjoint;
 use crate::cpu::matmul::{even_part, pieces_for};
 use crate::cpu::product::{Finish, Lookahead, Matrix, Output, Product, Right};
 use crate::cpu::simd::{MAX_LANES, Simd, Vector, dispatch};
-use crate::matmul::Epilogue;
 use crate::{Engine, Store};
 
 /// With fewer channels, the transforms cost more than the products save.
@@ -237,46 +236,31 @@ impl<'a> Winograd<'a> {
         target: &Disjoint,
     ) {
         let Correlation { height, width, outputs, .. } = *self.correlation;
-        let (Epilogue { bias, residual, relu }, row_len) = (finish.epilogue, width.target_len * outputs);
-        let is_plain = finish.store == Store::Overwrite && residual.is_none();
-        let floor = simd.splat(if relu { 0.0 } else { f32::NEG_INFINITY });
+        finish.assert_covers(outputs, target.len());
         for (index, (image, top, left)) in self.corners(tiles).enumerate() {
-            let corner = self.correlation.target_offset(image, top, left);
             let (rows, columns) = ((height.count - top).min(4), (width.count - left).min(4));
+            let offset = |i: usize, j: usize| (i * width.target_len + j) * outputs;
+            let corner = self.correlation.target_offset(image, top, left);
+            assert!(corner + offset(rows - 1, columns - 1) + outputs <= target.len());
+            let mut offsets = [0; 16];
+            for (place, pixel) in offsets.iter_mut().enumerate() {
+                if place / 4 < rows && place % 4 < columns {
+                    *pixel = offset(place / 4, place % 4);
+                }
+            }
             for channel in (0..outputs).step_by(S::LANES) {
-                let (mut results, count) = ([[simd.zero(); 4]; 4], S::LANES.min(outputs - channel));
+                let (mut results, count) = ([simd.zero(); 16], S::LANES.min(outputs - channel));
                 planes.gather::<S, Results, 4>(
                     simd,
                     values,
                     (index, channel),
                     #[inline(always)]
-                    |i, j, vector| results[i][j] = vector,
+                    |i, j, vector| results[4 * i + j] = vector,
                 );
-                let corner = corner + channel;
-                let offset = |i: usize, j: usize| corner + i * row_len + j * outputs;
-                if (rows, columns) == (4, 4) && is_plain {
-                    assert!(offset(3, 3) + count <= target.len());
-                    let bias = match bias {
-                        Some(bias) => simd.load_partial(&bias[channel..]),
-                        None => simd.zero(),
-                    };
-                    for (i, results) in results.iter().enumerate() {
-                        for (j, &result) in results.iter().enumerate() {
-                            // SAFETY: the pixel is in the tile, which the caller owns and which was just checked.
-                            unsafe {
-                                (result + bias).max(floor).write_partial(target.as_mut_ptr().add(offset(i, j)), count)
-                            };
-                        }
-                    }
-                    continue;
-                }
-                for (i, results) in results[..rows].iter().enumerate() {
-                    for (j, &result) in results[..columns].iter().enumerate() {
-                        // SAFETY: the pixel is in the tile, which the caller owns.
-                        let pixel = unsafe { target.slice(offset(i, j)..offset(i, j) + count) };
-                        finish.store_vector(simd, result, offset(i, j), channel, pixel);
-                    }
-                }
+                let (finish, target) =
+                    (finish.at(corner + channel, 0), target.as_mut_ptr().wrapping_add(corner + channel));
+                // SAFETY: the pixels are in the tile, which the caller owns and whose end was checked above.
+                unsafe { finish.store_group(simd, results, target, offsets, channel, count) };
             }
         }
     }
