@@ -10,7 +10,7 @@ pub struct Workspaces {
     len: usize,
 }
 
-/// Only calls that run at the same time on one engine, from different threads, ever contend for the lock.
+/// Whoever holds the lock only computes, so waiting for it cannot deadlock.
 #[repr(align(128))]
 struct Slot(Mutex<Box<[f32]>>);
 
@@ -25,9 +25,11 @@ impl Workspaces {
         self.slots.len() * (self.len + LINE) * size_of::<f32>()
     }
 
-    /// Lends a worker its buffer, which starts on a cache line and holds stale values.
+    /// Lends a worker a buffer, which starts on a cache line and holds stale values. That is its own unless it is
+    /// taken: inside a nested parallel loop, every thread is worker 0.
     pub fn with(&self, worker: usize, work: impl FnOnce(&mut [f32])) {
-        let mut buffer = self.slots[worker].0.lock().unwrap_or_else(PoisonError::into_inner);
+        let free = self.slots[worker..].iter().chain(&self.slots[..worker]).find_map(|slot| slot.0.try_lock().ok());
+        let mut buffer = free.unwrap_or_else(|| self.slots[worker].0.lock().unwrap_or_else(PoisonError::into_inner));
         let skip = buffer.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
         work(&mut buffer[skip..][..self.len]);
     }

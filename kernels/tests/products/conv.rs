@@ -18,7 +18,8 @@ fn lens(conv: &Conv) -> [usize; 3] {
 
 fn any_axis(random: &mut Random, most_input: usize) -> ConvAxis {
     let (input, kernel) = (random.size(most_input), random.pick(&[1, 1, 2, 3, 3, 4, 7]));
-    let (stride, padding, dilation) = (random.pick(&[1, 1, 2, 3, 4]), random.below(4), random.pick(&[1, 1, 2, 3]));
+    let (stride, padding, dilation) =
+        (random.pick(&[1, 1, 2, 3, 4]), random.below(4), random.pick(&[1, 1, 1, 2, 3, 11]));
     let free = ConvAxis { input, output: random.size(most_input), kernel, stride, padding, dilation };
     ConvAxis::new(input, kernel, stride, padding, dilation).filter(|_| random.below(5) > 0).unwrap_or(free)
 }
@@ -113,6 +114,14 @@ fn large_three_by_three_convolutions_agree_with_the_reference() {
         check(&engines, &mut random, conv);
         check(&engines, &mut random, conv);
     }
+}
+
+#[test]
+fn far_apart_taps_need_little_scratch() {
+    let (engines, axis) = (tuned_engines(), ConvAxis::new(9, 3, 1, 100_000, 100_000).unwrap());
+    let conv = Conv { batch: 2, height: axis, width: axis, in_channels: 3, out_channels: 5, groups: 1 };
+    assert!(engines.iter().all(|engine| conv.forward_scratch(engine) < 1 << 15));
+    check(&engines, &mut Random(19), conv);
 }
 
 #[test]

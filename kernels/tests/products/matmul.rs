@@ -100,6 +100,19 @@ fn a_batch_has_its_known_value() {
 }
 
 #[test]
+fn products_run_inside_a_parallel_loop() {
+    let (mut random, layer) = (Random(20), Linear { rows: 40, inputs: 200, outputs: 100 });
+    let (x, weights) = (random.values(40 * 200), random.values(12 * 100 * 200));
+    assert_engines_agree(&tuned_engines(), &layer, |engine| {
+        let mut y = stale(12 * 40 * 100);
+        engine.parallel_chunks(&mut y, 40 * 100, |index, y| {
+            layer.forward(engine, &x, &weights[index * 100 * 200..][..100 * 200], Epilogue::default(), y);
+        });
+        vec![y]
+    });
+}
+
+#[test]
 fn nan_passes_through_relu() {
     for engine in tuned_engines() {
         for rows in [1, 9] {

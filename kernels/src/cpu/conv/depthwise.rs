@@ -1,6 +1,6 @@
 //! Filters that see one channel each. Nothing is summed over channels, so they are the lanes of the vectors.
 
-use super::direct::Window;
+use super::window::Window;
 use crate::cpu::product::{Finish, Output, Right, panel_width};
 use crate::cpu::simd::{Simd, Vector, dispatch, prefetch};
 use crate::extent::extent;

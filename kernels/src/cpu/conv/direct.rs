@@ -1,12 +1,13 @@
 //! Convolution as an implicit matrix product.
 //!
-//! The source pixels under a patch of results are copied, with their padding, into a window that fits the cache. In
+//! The source pixels under a patch of results are copied, with their padding, into a [`Window`] that fits the cache. In
 //! it, the taps of one filter row and their channels are adjacent, so the product reads its left operand straight from
 //! the window: overlapping rows stand in for an im2col matrix.
 
 use std::ops::Range;
 
 use super::correlation::{Correlation, Sweep};
+use super::window::{Patch, Span, Window};
 use super::{MOVE_WORK, Partials, depthwise};
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::matmul::{even_part, pieces_for};
@@ -40,52 +41,6 @@ struct Block {
     first_target_channel: usize,
 }
 
-/// Some results of one image, adjacent in the order of rows.
-struct Patch {
-    image: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
-}
-
-/// The source under a patch. Each walk goes along a row of pixels and jumps to the next row.
-#[derive(Clone, Copy)]
-pub struct Window<'a> {
-    /// Followed by a vector's worth of stale values.
-    pub values: &'a [f32],
-    pub results: Walk,
-    pub taps: Walk,
-    pub tap_rows: usize,
-    pub tap_columns: usize,
-    pub patch_columns: usize,
-    /// What the next patch will read.
-    pub lookahead: &'a Lookahead,
-}
-
-impl Sweep {
-    /// With one tap, a window leaves out the pixels that the stride skips.
-    fn window_step(&self) -> usize {
-        if self.taps == 1 { self.stride } else { 1 }
-    }
-
-    /// The pixels of a window under `count` results.
-    fn window_len(&self, count: usize) -> usize {
-        if self.taps == 0 {
-            0
-        } else {
-            (count - 1) * self.stride / self.window_step() + (self.taps - 1) * self.dilation + 1
-        }
-    }
-
-    /// The pixels of that window that are not padding, and where the first of them is in the source.
-    fn window_inside(&self, results: &Range<usize>) -> (Range<usize>, usize) {
-        let (start, len) = (self.start + (results.start * self.stride) as isize, self.window_len(results.len()));
-        let reach = |position: isize| ((position - start).max(0) as usize).div_ceil(self.window_step()).min(len);
-        let inside = reach(0)..reach(self.source_len as isize);
-        let first = (inside.start * self.window_step()).wrapping_add_signed(start);
-        (inside, first)
-    }
-}
-
 impl<'a> Direct<'a> {
     pub fn new(engine: &'a Engine, correlation: &'a Correlation) -> Self {
         let Correlation { batch, height, width, groups, inputs, outputs, is_depthwise, .. } = *correlation;
@@ -104,8 +59,8 @@ impl<'a> Direct<'a> {
         let patches_across = width.count.div_ceil(pixels.max(24));
         let patch_rows = if patches_across > 1 { 1 } else { (pixels / width.count).max(1) };
         let patches_down = height.count.div_ceil(patch_rows);
-        let window_rows = height.window_len(height.count.div_ceil(patches_down));
-        let window_pixels = window_rows.saturating_mul(width.window_len(width.count.div_ceil(patches_across)));
+        let window_rows = Span::new(&height, height.count.div_ceil(patches_down)).len();
+        let window_pixels = window_rows.saturating_mul(Span::new(&width, width.count.div_ceil(patches_across)).len());
         // The limit keeps the sum over all threads from overflowing, and no scratch is that long.
         let window_len = (window_pixels.saturating_mul(channels).min(usize::MAX >> 12) + LINE).next_multiple_of(LINE);
         let pieces = pieces.min(blocks * batch * patches_down * patches_across);
@@ -130,58 +85,6 @@ impl<'a> Direct<'a> {
             image: band / self.patches_down,
             rows: even_part(self.correlation.height.count, 1, self.patches_down, band % self.patches_down),
             columns: even_part(self.correlation.width.count, 1, self.patches_across, across),
-        }
-    }
-
-    fn window<'w>(
-        &self,
-        source: &[f32],
-        block: &Block,
-        patch: &Patch,
-        buffer: &'w mut [f32],
-        lookahead: &'w Lookahead,
-    ) -> Window<'w> {
-        let Correlation { height, width, source_channels, .. } = *self.correlation;
-        let channels = block.source_channels.len();
-        let row_len = width.window_len(patch.columns.len()) * channels;
-        let (rows, first_row) = height.window_inside(&patch.rows);
-        let (columns, first_column) = width.window_inside(&patch.columns);
-        let pixel_step = width.window_step() * source_channels;
-        let lines = buffer[..height.window_len(patch.rows.len()) * row_len].chunks_exact_mut(row_len.max(1));
-        for (row, line) in lines.enumerate() {
-            if !rows.contains(&row) || columns.is_empty() {
-                line.fill(0.0);
-                continue;
-            }
-            let row = patch.image * height.source_len + first_row + (row - rows.start) * height.window_step();
-            let source = &source[(row * width.source_len + first_column) * source_channels..];
-            line[..columns.start * channels].fill(0.0);
-            line[columns.end * channels..].fill(0.0);
-            let inside = &mut line[columns.start * channels..columns.end * channels];
-            if pixel_step == channels {
-                inside.copy_from_slice(&source[..inside.len()]);
-            } else {
-                for (pixel, source) in inside.chunks_exact_mut(channels).zip(source.chunks(pixel_step)) {
-                    pixel.copy_from_slice(&source[block.source_channels.clone()]);
-                }
-            }
-        }
-        if self.patches_across == 1 && pixel_step == channels && height.window_step() == 1 {
-            // The next patch most likely has the rows that follow.
-            let (end, source_row_len) =
-                ((patch.image * height.source_len).wrapping_add(first_row), width.source_len * channels);
-            let next = source.as_ptr().wrapping_add(end.wrapping_add(rows.len()).wrapping_mul(source_row_len));
-            lookahead.add_run(next, (patch.rows.len() * height.stride).min(rows.len()) * source_row_len);
-        }
-        let stride = |sweep: Sweep| sweep.stride / sweep.window_step();
-        Window {
-            values: buffer,
-            results: Walk { step: stride(width) * channels, jump: stride(height) * row_len },
-            taps: Walk { step: width.dilation * channels, jump: height.dilation * row_len },
-            tap_rows: height.taps,
-            tap_columns: width.taps,
-            patch_columns: patch.columns.len(),
-            lookahead,
         }
     }
 
@@ -239,7 +142,7 @@ impl<'a> Direct<'a> {
                 let (index, patch) = (item / self.patches(), self.patch(item % self.patches()));
                 let (block, filter) = (self.block(index), &filters[index * self.filter_len()..]);
                 let lookahead = Lookahead::default();
-                let window = self.window(source, &block, &patch, buffer, &lookahead);
+                let window = Window::new(self.correlation, source, &block.source_channels, &patch, buffer, &lookahead);
                 let band_rows = if rows_follow_on { patch.rows.len() } else { 1 };
                 for row in patch.rows.clone().step_by(band_rows) {
                     let channel = block.first_target_channel;
@@ -320,7 +223,7 @@ impl<'a> Direct<'a> {
                         lookahead.add_run(dy.as_ptr().wrapping_add(dy_len), dy_len);
                     }
                     self.add_window(
-                        self.window(x, &block, &patch, buffer, &lookahead),
+                        Window::new(self.correlation, x, &block.source_channels, &patch, buffer, &lookahead),
                         patch.rows.len(),
                         dy,
                         store,

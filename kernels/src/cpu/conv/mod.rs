@@ -7,6 +7,7 @@
 mod correlation;
 mod depthwise;
 mod direct;
+mod window;
 mod winograd;
 
 use correlation::Correlation;
