@@ -6,7 +6,7 @@ use super::disjoint::Disjoint;
 use super::product::{Finish, Lookahead, Matrix, Output, Product, ROW_UNIT, Right, lanes, pack, panel_width};
 use super::simd::{Simd, Vector, dispatch};
 use crate::matmul::{Batch, Epilogue, Matmul};
-use crate::{Engine, Isa, Store, Target};
+use crate::{Engine, Isa, Target};
 
 /// The fewest multiply-adds that are worth a thread: a few microseconds.
 const PIECE_WORK: usize = 1 << 18;
@@ -165,12 +165,7 @@ fn dot_products<S: Simd>(simd: S, a: Matrix, b: Matrix, depth: usize, finish: Fi
             }
             for (other, sum) in (first..many_count).zip(sums) {
                 let (row, column) = if is_wide { (index, other) } else { (other, index) };
-                let Epilogue { bias, residual, relu } = finish.epilogue;
-                let mut value = finish.alpha * sum.sum() + bias.map_or(0.0, |bias| bias[column]);
-                value += residual.map_or(0.0, |residual| residual[row * c.stride() + column]);
-                let target = &mut c.row(row)[column];
-                value += if finish.store == Store::Add { *target } else { 0.0 };
-                *target = if relu && value < 0.0 { 0.0 } else { value };
+                finish.store_one(sum.sum(), &mut c, row, column);
             }
         }
     }

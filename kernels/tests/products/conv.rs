@@ -71,9 +71,10 @@ fn a_small_convolution_has_its_known_value() {
 fn any_geometry_agrees_with_the_reference() {
     let (engines, mut random) = (tuned_engines(), Random(5));
     for _ in 0..300 {
-        let (groups, inputs, outputs) = match random.below(4) {
+        let (groups, inputs, outputs) = match random.below(5) {
             0 => (2 + random.below(150), 1, 1),
             1 => (2 + random.below(3), random.size(5), random.size(20)),
+            2 => (1 + random.below(2), random.size(50), random.size(4)),
             _ => (1, random.size(20), random.size(80)),
         };
         let (batch, height, width) = (random.size(3), any_axis(&mut random, 9), any_axis(&mut random, 14));

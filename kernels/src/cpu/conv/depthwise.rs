@@ -3,22 +3,10 @@
 use super::window::Window;
 use crate::cpu::product::{Finish, Output, Right, panel_width};
 use crate::cpu::simd::{Simd, Vector, dispatch, prefetch};
-use crate::extent::extent;
 use crate::{Isa, Store};
 
 /// Independent sums, enough to hide the latency of an addition.
 const SUMS: usize = 8;
-
-impl Window<'_> {
-    /// Panics unless whole vectors can be read under every tap of these results.
-    fn assert_covers(&self, patch_rows: usize, channels: usize, lanes: usize) {
-        let results = [(patch_rows, self.results.jump), (self.patch_columns, self.results.step)];
-        let taps = [(self.tap_rows, self.taps.jump), (self.tap_columns, self.taps.step)];
-        assert!(
-            extent(results.into_iter().chain(taps).chain([(channels.next_multiple_of(lanes), 1)])) <= self.values.len()
-        );
-    }
-}
 
 /// `filter` is a packed matrix of `[taps, channels]`.
 pub fn correlate(isa: Isa, window: Window, filter: Right, finish: Finish, output: Output) {
@@ -28,16 +16,14 @@ pub fn correlate(isa: Isa, window: Window, filter: Right, finish: Finish, output
 #[inline(always)]
 fn correlate_with<S: Simd>(simd: S, window: Window, filter: Right, panel_width: usize, finish: Finish, output: Output) {
     let (pixels, channels) = (output.rows(), output.columns());
-    window.assert_covers(pixels.div_ceil(window.patch_columns), channels, S::LANES);
+    window.assert_covers(pixels.div_ceil(window.patch_columns), channels.next_multiple_of(S::LANES));
     finish.assert_covers(channels, output.extent());
-    let (mut row, mut column) = (0, 0);
+    let mut results = window.result_offsets();
     for first in (0..pixels).step_by(SUMS) {
-        // A short group repeats its first pixel.
+        // A short group fills up with sums that are not kept.
         let (mut starts, mut targets) = ([0; SUMS], [first * output.stride(); SUMS]);
         for ((start, target), pixel) in starts.iter_mut().zip(&mut targets).zip(first..pixels) {
-            *target = pixel * output.stride();
-            *start = row * window.results.jump + column * window.results.step;
-            (row, column) = if column + 1 == window.patch_columns { (row + 1, 0) } else { (row, column + 1) };
+            (*start, *target) = (results.next().unwrap_or(0), pixel * output.stride());
         }
         for channel in (0..channels).step_by(S::LANES) {
             window.lookahead.fetch(SUMS);
@@ -81,7 +67,7 @@ fn weight_gradient_with<S: Simd>(
     /// A whole 3×3 filter.
     const TAPS: usize = SUMS + 1;
     let (taps, channels) = (window.tap_rows * window.tap_columns, sum.columns());
-    window.assert_covers(patch_rows, channels, S::LANES);
+    window.assert_covers(patch_rows, channels.next_multiple_of(S::LANES));
     for first in (0..taps).step_by(TAPS) {
         // A short group repeats the first tap.
         let mut starts = [0; TAPS];

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::correlation::{Correlation, Sweep};
 use super::window::{Patch, Span, Window};
-use super::{MOVE_WORK, Partials, depthwise};
+use super::{MOVE_WORK, Partials, depthwise, narrow};
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::matmul::{even_part, pieces_for};
 use crate::cpu::product::{Finish, Left, Lookahead, Output, Product, Right, Walk, lanes, panel_width};
@@ -94,6 +94,12 @@ impl<'a> Direct<'a> {
         if dilation == 1 || self.correlation.depth() == 0 { (1, taps) } else { (taps, 1) }
     }
 
+    /// Whether the outputs fill at most a quarter of a vector, and the inputs at least a whole one.
+    fn is_narrow(&self) -> bool {
+        let (Correlation { inputs, outputs, .. }, lanes) = (*self.correlation, lanes(self.engine.isa()));
+        4 * outputs <= lanes && inputs >= lanes && self.correlation.depth() > 0
+    }
+
     /// The elements of a block's packed filters.
     fn filter_len(&self) -> usize {
         Right::packed_len(self.engine.isa(), self.correlation.depth(), self.block_outputs).next_multiple_of(LINE)
@@ -103,7 +109,8 @@ impl<'a> Direct<'a> {
         self.blocks * self.filter_len() + self.engine.workers(self.pieces) * self.window_len
     }
 
-    /// Packs each block's filters as a matrix of `[tap rows · tap columns · inputs, outputs]`.
+    /// Packs each block's filters as a matrix of `[tap rows · tap columns · inputs, outputs]`, or narrow ones as its
+    /// transpose.
     fn pack_filters(&self, weight: &[f32], filters: &mut [f32]) {
         let Correlation { height, width, inputs, output_stride, .. } = *self.correlation;
         let (depth, filter_len) = (self.correlation.depth(), self.filter_len());
@@ -111,7 +118,8 @@ impl<'a> Direct<'a> {
         self.engine.parallel_chunks(filters, chunk_blocks * filter_len, |chunk, filters| {
             for (index, filter) in (chunk * chunk_blocks..).zip(filters.chunks_exact_mut(filter_len)) {
                 let block = self.block(index);
-                let panel_width = Right::packed_width(self.engine.isa(), block.outputs.len());
+                let panel_width =
+                    if self.is_narrow() { 1 } else { Right::packed_width(self.engine.isa(), block.outputs.len()) };
                 let firsts = block.outputs.clone().step_by(panel_width);
                 for (first, panel) in firsts.zip(filter.chunks_exact_mut(depth * panel_width)) {
                     let count = panel_width.min(block.outputs.end - first);
@@ -160,6 +168,9 @@ impl<'a> Direct<'a> {
 
     fn correlate_window(&self, window: Window, filter: &[f32], finish: Finish, mut output: Output) {
         let (isa, inputs, depth) = (self.engine.isa(), self.correlation.inputs, self.correlation.depth());
+        if self.is_narrow() {
+            return narrow::correlate(isa, window, inputs, filter, finish, output);
+        }
         let filter = Right::packed(isa, filter, depth, output.columns());
         if self.correlation.is_depthwise && depth > 0 {
             return depthwise::correlate(isa, window, filter, finish, output);

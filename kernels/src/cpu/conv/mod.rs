@@ -7,6 +7,7 @@
 mod correlation;
 mod depthwise;
 mod direct;
+mod narrow;
 mod window;
 mod winograd;
 

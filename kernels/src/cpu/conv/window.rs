@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::correlation::{Correlation, Sweep};
 use crate::cpu::product::{Lookahead, Walk};
+use crate::extent::extent;
 
 /// Some results of one image, adjacent in the order of rows.
 pub struct Patch {
@@ -109,6 +110,24 @@ impl<'a> Window<'a> {
             patch_columns: patch.columns.len(),
             lookahead,
         }
+    }
+
+    /// Where the first tap of each result lies, row after row without end.
+    #[inline(always)]
+    pub fn result_offsets(self) -> impl Iterator<Item = usize> {
+        let (mut row, mut column) = (0, 0);
+        std::iter::repeat_with(move || {
+            let offset = row * self.results.jump + column * self.results.step;
+            (row, column) = if column + 1 == self.patch_columns { (row + 1, 0) } else { (row, column + 1) };
+            offset
+        })
+    }
+
+    /// Panics unless `len` elements can be read under every tap of these rows of results.
+    pub fn assert_covers(&self, patch_rows: usize, len: usize) {
+        let results = [(patch_rows, self.results.jump), (self.patch_columns, self.results.step)];
+        let taps = [(self.tap_rows, self.taps.jump), (self.tap_columns, self.taps.step)];
+        assert!(extent(results.into_iter().chain(taps).chain([(len, 1)])) <= self.values.len());
     }
 }
 

@@ -105,7 +105,18 @@ impl Finish<'_> {
         self
     }
 
-    /// Finishes a group of vectors with `count` lanes from `column` on, for kernels that do their own sums. Of several
+    /// Finishes one element, for kernels that do their own sums.
+    #[inline(always)]
+    pub fn store_one(&self, sum: f32, output: &mut Output, row: usize, column: usize) {
+        let Epilogue { bias, residual, relu } = self.epilogue;
+        let mut value = self.alpha * sum + bias.map_or(0.0, |bias| bias[column]);
+        value += residual.map_or(0.0, |residual| residual[row * output.stride() + column]);
+        let target = &mut output.row(row)[column];
+        value += if self.store == Store::Add { *target } else { 0.0 };
+        *target = if relu && value < 0.0 { 0.0 } else { value };
+    }
+
+    /// Finishes a group of vectors with `count` lanes from `column` on. Of several
     /// sums with the same offset the first is kept, so a short group can fill up with its first offset.
     ///
     /// # Safety
