@@ -2,7 +2,7 @@
 //!
 //! A tile of the result stays in registers while, for each step of the depth, a row of the right operand is loaded as
 //! vectors and a column of the left one is broadcast element by element. So the left operand can lie anywhere, even
-//! in the overlapping windows of an image, and only the right one ever needs [packing](pack).
+//! in the overlapping windows of an image, and only the right one ever needs [packing](pack()).
 //!
 //! A [`Product`] runs on one thread and knows nothing of caches: its callers cut their problems to fit.
 
