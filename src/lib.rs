@@ -1,1 +1,65 @@
-//! Train neural networks with programs that the compiler checks.
+#![doc = include_str!("../README.md")]
+
+// The macros name the library by its absolute path, here as elsewhere.
+extern crate self as slotgrad;
+
+pub mod axis;
+mod builder;
+pub mod data;
+pub mod device;
+mod error;
+mod graph;
+pub mod ops;
+pub mod optim;
+mod plan;
+pub mod session;
+pub mod task;
+
+#[doc(inline)]
+pub use axis::{Axis, Shape};
+pub use builder::{AnyTensor, Call, CallResults, Dim, Dims, GraphBuilder, State, Tensor};
+#[doc(inline)]
+pub use device::Device;
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{Graph, Init, Input, Output, Registry};
+#[doc(no_inline)]
+pub use half::{bf16, f16};
+pub use plan::Optimization;
+#[doc(inline)]
+pub use session::{Feed, Seeds, Session, Weights};
+pub use slotgrad_macros::operator;
+pub use task::element::{Element, ElementType, Float, Integer, Number, SameElement};
+
+/// What a program that builds and trains a model needs: `use slotgrad::prelude::*;`.
+pub mod prelude {
+    #[doc(no_inline)]
+    pub use crate::{
+        Device, Dim, Feed, Graph, GraphBuilder, Init, Input, Output, Result, Seeds, Session, Tensor, Weights, axes,
+        axis::EndsWith,
+        ops::{Dense, Filters, Window},
+        optim::{Adagrad, Adam, AdamW, RmsProp, Schedule, Sgd},
+    };
+}
+
+/// What the code that `#[operator]` generates refers to. None of it is a stable interface.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::axis::sealed::AxisOrShape;
+    pub use crate::builder::call::{
+        Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound,
+    };
+    pub use crate::task::erased::{Host, erase};
+    pub use crate::task::frame::Frame;
+    pub use crate::task::inference::SizesFrame;
+    pub use crate::task::operator::{Declared, FromFrame};
+    pub use crate::task::pattern::{ElementKind, ElementPattern, Term, TermKind};
+    pub use crate::task::setup::SetupFrame;
+    pub use crate::task::signature::{Argument, Flag};
+    pub use crate::task::views::{GradientAddable, GradientReadable, GradientWritable, Readable, Writable};
+
+    pub mod elements {
+        pub use core::primitive::{bool, f32, i32, i64, u8};
+
+        pub use half::{bf16, f16};
+    }
+}

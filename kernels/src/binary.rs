@@ -114,12 +114,18 @@ pub enum Integer {
 }
 
 impl Integer {
-    /// `y = f(a, b)`
-    pub fn forward(self, engine: &Engine, a: &[i64], b: &[i64], y: &mut [i64]) {
-        match self {
-            Self::Add => combine(engine, a, b, y, i64::wrapping_add),
-            Self::Sub => combine(engine, a, b, y, i64::wrapping_sub),
-            Self::Mul => combine(engine, a, b, y, i64::wrapping_mul),
+    /// `y = f(a, b)`. Without `a`, `y` holds it.
+    pub fn forward(self, engine: &Engine, a: Option<&[i64]>, b: &[i64], y: &mut [i64]) {
+        let function = move |a: i64, b| match self {
+            Self::Add => a.wrapping_add(b),
+            Self::Sub => a.wrapping_sub(b),
+            Self::Mul => a.wrapping_mul(b),
+        };
+        assert_lengths!(y.len() => b);
+        match a {
+            Some(a) => combine(engine, a, b, y, function),
+            None => Pieces::flat(engine, y.len(), 1)
+                .run((b, y), |_, (b, y)| y.iter_mut().zip(b).for_each(|(y, &b)| *y = function(*y, b))),
         }
     }
 }

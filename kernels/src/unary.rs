@@ -89,8 +89,6 @@ impl Unary {
     pub fn reads(self) -> Reads {
         match self {
             Self::Relu | Self::Sigmoid | Self::Tanh | Self::Exp | Self::Sqrt | Self::Rsqrt => Reads::Output,
-            // The output has the sign of the input, so it tells which branch was taken.
-            Self::Elu { alpha: factor } | Self::LeakyRelu { slope: factor } if factor >= 0.0 => Reads::Output,
             Self::Neg | Self::Add(_) | Self::Sub(_) | Self::Mul(_) | Self::Div(_) => Reads::Nothing,
             _ => Reads::Input,
         }

@@ -109,9 +109,6 @@ pub fn backward_block<S: Simd>(simd: S, function: Unary, saved: &[f32], upstream
             let gate = sigmoid(simd, x);
             dy * gate * x.mul_add(one - gate, one)
         }),
-        Unary::Elu { alpha } if function.reads() == Reads::Output => {
-            map!(|dy, y| Vector::select(y.greater(zero), dy, dy * (y + simd.splat(alpha))))
-        }
         Unary::Elu { alpha } => {
             map!(|dy, x| Vector::select(x.greater(zero), dy, dy * simd.splat(alpha) * exp(simd, x)))
         }

@@ -2,7 +2,7 @@
 
 use super::special::{clamp, normal_cdf, normal_density, sigmoid, sign, softplus};
 use crate::Target;
-use crate::unary::{GELU_TANH, Reads, Unary};
+use crate::unary::{GELU_TANH, Unary};
 
 pub(crate) fn forward(function: Unary, x: Option<&[f32]>, y: &mut [f32]) {
     for index in 0..y.len() {
@@ -75,7 +75,6 @@ fn gradient(function: Unary, saved: f64, dy: f64) -> f64 {
         }
         Unary::Silu => dy * sigmoid(x) * (1.0 + x * sigmoid(-x)),
         Unary::Elu { .. } | Unary::LeakyRelu { .. } if saved > 0.0 => dy,
-        Unary::Elu { alpha } if function.reads() == Reads::Output => dy * (y + f64::from(alpha)),
         Unary::Elu { alpha } => dy * f64::from(alpha) * x.exp(),
         Unary::LeakyRelu { slope } => dy * f64::from(slope),
         Unary::Softplus { beta, threshold } if f64::from(beta) * x > threshold.into() => dy,

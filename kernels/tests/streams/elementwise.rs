@@ -154,7 +154,10 @@ fn comparisons_logic_and_integers_are_exact() {
         assert_eq!([and, or, not], [[0, 0, 0, 1], [0, 1, 1, 1], [1, 1, 0, 0]]);
         for (function, expected) in [(Integer::Add, i64::MIN + 1), (Integer::Sub, i64::MAX - 2), (Integer::Mul, -2)] {
             let mut y = [0];
-            function.forward(engine, &[i64::MAX], &[2], &mut y);
+            function.forward(engine, Some(&[i64::MAX]), &[2], &mut y);
+            assert_eq!(y, [expected]);
+            y = [i64::MAX];
+            function.forward(engine, None, &[2], &mut y);
             assert_eq!(y, [expected]);
         }
     }

@@ -1,0 +1,208 @@
+//! Building a graph: typed tensors over an erased core.
+//!
+//! Nothing here returns a `Result`. A mistake is recorded with the caller's line, what follows from it is poisoned so
+//! that it raises no second error, and `build()` reports them all.
+
+pub(crate) mod call;
+pub(crate) mod dims;
+mod sources;
+pub(crate) mod tensor;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use call::{Call, CallResults};
+pub use dims::{Dim, Dims};
+pub use tensor::{AnyTensor, State, Tensor};
+
+use crate::error::Origin;
+use crate::graph::ValueId;
+use crate::graph::draft::Draft;
+use crate::{Error, ErrorKind, Graph, Result};
+
+/// Collects a model. Tensors borrow it, and [`build`](Self::build) turns it into a [`Graph`].
+pub struct GraphBuilder(RefCell<Building>);
+
+struct Building {
+    draft: Draft,
+    errors: Vec<(Option<&'static Location<'static>>, Error)>,
+    context: Context,
+    /// How many blocks have been marked for recomputation.
+    blocks: usize,
+    /// The penalties that no loss has collected yet.
+    penalties: Vec<(Origin, Option<ValueId>)>,
+}
+
+/// What the enclosing `scope`, `shared` and `recompute` calls say.
+#[derive(Clone, Default)]
+struct Context {
+    scope: Arc<str>,
+    shared: bool,
+    block: Option<usize>,
+    /// The library is building for itself, so its lines would mean nothing to the user.
+    anonymous: bool,
+}
+
+/// Restores the builder's context when it is dropped.
+pub(crate) struct Entered<'g> {
+    graph: &'g GraphBuilder,
+    outer: Context,
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        self.graph.0.borrow_mut().context = std::mem::take(&mut self.outer);
+    }
+}
+
+impl GraphBuilder {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self(RefCell::new(Building {
+            draft: Draft::new(),
+            errors: Vec::new(),
+            context: Context::default(),
+            blocks: 0,
+            penalties: Vec::new(),
+        }))
+    }
+
+    /// Finishes the graph, or reports each mistake in it with the line that made it.
+    pub fn build(self) -> Result<Graph> {
+        let forgotten = self.0.borrow().penalties.first().map(|(origin, _)| origin.clone());
+        if let Some(origin) = forgotten {
+            let message = "this penalty is part of no loss: add `g.penalty()` to the loss, after the last layer";
+            self.record::<()>(origin, Err(Error::new(ErrorKind::Graph, message)));
+        }
+        let Building { draft, errors, .. } = self.0.into_inner();
+        Error::gather(errors.into_iter().map(|(_, error)| error))?;
+        Ok(draft.finish())
+    }
+
+    /// Runs `body` with `name.` before the name of everything that it declares.
+    pub fn scope<R>(&self, name: impl AsRef<str>, body: impl FnOnce() -> R) -> R {
+        let _entered = self.enter(name.as_ref());
+        body()
+    }
+
+    /// Runs `body` with sharing allowed: a layer whose name is taken uses the weights of that name.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Feature, Code);
+    /// let g = GraphBuilder::new();
+    /// let (_, left) = g.input("left", (Batch.of(2), Feature.of(5)));
+    /// let (_, right) = g.input("right", (Batch.of(2), Feature.of(5)));
+    /// let sum = left.linear("encoder", Code.of(3)) + g.shared(|| right.linear("encoder", Code.of(3)));
+    /// sum.output();
+    /// assert_eq!(g.build()?.parameter_count(), 5 * 3 + 3);
+    /// # Result::<()>::Ok(())
+    /// ```
+    pub fn shared<R>(&self, body: impl FnOnce() -> R) -> R {
+        let _entered = self.change(|building| building.context.shared = true);
+        body()
+    }
+
+    /// Runs `body` as a block whose values are not kept for backward, but computed again from the block's inputs.
+    /// That saves memory, and costs one more forward pass of the block. The results are the same, random masks and
+    /// running statistics included.
+    pub fn recompute<R>(&self, body: impl FnOnce() -> R) -> R {
+        let _entered = self.change(|building| {
+            building.context.block.get_or_insert(building.blocks);
+            building.blocks += 1;
+        });
+        body()
+    }
+
+    /// Registers a term for the loss, such as a layer's weight penalty. [`penalty`](Self::penalty) collects them, and
+    /// one that it never collects is an error at `build()`.
+    #[track_caller]
+    pub fn add_penalty<'g>(&'g self, term: Tensor<'g, ()>) {
+        let (origin, term) = (self.origin(), term.erase());
+        let value = match std::ptr::eq(term.graph, self) {
+            true => term.value,
+            false => self.record(
+                origin.clone(),
+                Err(Error::new(ErrorKind::Graph, "this penalty is a tensor from another graph")),
+            ),
+        };
+        self.0.borrow_mut().penalties.push((origin, value));
+    }
+
+    /// The sum of the penalties registered since the last call, to be added to the loss.
+    #[track_caller]
+    pub fn penalty(&self) -> Tensor<'_, ()> {
+        let mut sum = self.constant((), &[0.0]);
+        let penalties = std::mem::take(&mut self.0.borrow_mut().penalties);
+        for (_, value) in penalties {
+            sum = sum + Tensor::<(), f32>::assume(AnyTensor { graph: self, value });
+        }
+        sum
+    }
+
+    /// Records a mistake that a layer of your own has found. `build()` reports it with the caller's line.
+    #[track_caller]
+    pub fn report(&self, error: Error) {
+        self.record::<()>(self.origin(), Err(error));
+    }
+
+    /// [`scope`](Self::scope) without a closure, through which `#[track_caller]` would not reach.
+    pub(crate) fn enter(&self, name: &str) -> Entered<'_> {
+        let scope = self.scoped(name).into();
+        self.change(|building| building.context.scope = scope)
+    }
+
+    /// Leaves the caller's line out of errors.
+    pub(crate) fn anonymously(&self) -> Entered<'_> {
+        self.change(|building| building.context.anonymous = true)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Building)) -> Entered<'_> {
+        let mut building = self.0.borrow_mut();
+        let outer = building.context.clone();
+        change(&mut building);
+        Entered { graph: self, outer }
+    }
+
+    fn scoped(&self, name: &str) -> String {
+        let scope = &self.0.borrow().context.scope;
+        if scope.is_empty() || name.is_empty() { format!("{scope}{name}") } else { format!("{scope}.{name}") }
+    }
+
+    #[track_caller]
+    fn origin(&self) -> Origin {
+        let context = &self.0.borrow().context;
+        Origin { location: Some(Location::caller()).filter(|_| !context.anonymous), scope: context.scope.clone() }
+    }
+
+    /// Changes the draft. A failure is recorded, and gives `None`.
+    fn attempt<T>(&self, origin: Origin, change: impl FnOnce(&mut Draft) -> Result<T>) -> Option<T> {
+        let result = change(&mut self.0.borrow_mut().draft);
+        self.record(origin, result)
+    }
+
+    /// Keeps the first error of each place, so that a mistake in a loop is reported once.
+    fn record<T>(&self, origin: Origin, result: Result<T>) -> Option<T> {
+        let errors = &mut self.0.borrow_mut().errors;
+        let is_new = |errors: &[_]| !errors.iter().any(|(location, _): &(_, Error)| *location == origin.location);
+        result.map_err(|error| is_new(errors).then(|| errors.push((origin.location, error.at(&origin))))).ok()
+    }
+
+    fn id(&self) -> u64 {
+        self.0.borrow().draft.graph.id
+    }
+}
+
+impl Default for GraphBuilder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for GraphBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphBuilder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Declaring inputs, weights, states and constants.
+
+use super::dims::{AnyDim, resolve};
+use super::{AnyTensor, Dims, GraphBuilder, State, Tensor};
+use crate::error::ensure;
+use crate::graph::keys::Key;
+use crate::graph::{Definition, Literal, SourceKind};
+use crate::{Element, ElementType, Init, Input};
+
+impl GraphBuilder {
+    /// Declares an input of `f32`. Returns the key by which it is fed, and the tensor to compute with.
+    #[track_caller]
+    pub fn input<D: Dims>(&self, name: impl AsRef<str>, dims: D) -> (Input, Tensor<'_, D::Shape>) {
+        self.typed_input(name, dims)
+    }
+
+    /// Declares an input of `i64`, as labels and token ids are.
+    #[track_caller]
+    pub fn index_input<D: Dims>(&self, name: impl AsRef<str>, dims: D) -> (Input<i64>, Tensor<'_, D::Shape, i64>) {
+        self.typed_input(name, dims)
+    }
+
+    /// Declares an input of `bool`.
+    #[track_caller]
+    pub fn mask_input<D: Dims>(&self, name: impl AsRef<str>, dims: D) -> (Input<bool>, Tensor<'_, D::Shape, bool>) {
+        self.typed_input(name, dims)
+    }
+
+    /// Declares an input of any element type, which is inferred from how the key or the tensor is used.
+    #[track_caller]
+    pub fn typed_input<E: Element, D: Dims>(
+        &self,
+        name: impl AsRef<str>,
+        dims: D,
+    ) -> (Input<E>, Tensor<'_, D::Shape, E>) {
+        let tensor = self.source(name.as_ref(), SourceKind::Input, E::TYPE, dims.list());
+        (Input::new(self.input_key(tensor)), Tensor::assume(tensor))
+    }
+
+    /// Declares a weight. To tie weights, use the tensor twice.
+    #[track_caller]
+    pub fn weight<D: Dims>(&self, name: impl AsRef<str>, dims: D, init: Init) -> Tensor<'_, D::Shape> {
+        Tensor::assume(self.source(name.as_ref(), SourceKind::Weight(init), ElementType::F32, dims.list()))
+    }
+
+    /// Declares a state of `f32`: a tensor that an operator changes in place, and that lasts from step to step.
+    #[track_caller]
+    pub fn state<D: Dims>(&self, name: impl AsRef<str>, dims: D, init: Init) -> State<'_, D::Shape> {
+        self.typed_state(name, dims, init)
+    }
+
+    /// Declares a state of any element type, which is inferred from how it is used.
+    #[track_caller]
+    pub fn typed_state<E: Element, D: Dims>(
+        &self,
+        name: impl AsRef<str>,
+        dims: D,
+        init: Init,
+    ) -> State<'_, D::Shape, E> {
+        State(Tensor::assume(self.source(name.as_ref(), SourceKind::State(init), E::TYPE, dims.list())))
+    }
+
+    /// A tensor with these values, in row-major order. It is part of the graph, and has no gradient.
+    #[track_caller]
+    pub fn constant<E: Element, D: Dims>(&self, dims: D, values: &[E]) -> Tensor<'_, D::Shape, E> {
+        let kind = SourceKind::Constant(Literal::new(E::to_bytes(values)));
+        Tensor::assume(self.source("", kind, E::TYPE, dims.list()))
+    }
+
+    #[track_caller]
+    fn source(&self, name: &str, kind: SourceKind, element: ElementType, dims: Vec<AnyDim>) -> AnyTensor<'_> {
+        let name = if matches!(kind, SourceKind::Constant(_)) { String::new() } else { self.scoped(name) };
+        let (origin, shared) = (self.origin(), self.0.borrow().context.shared);
+        let value = self.attempt(origin.clone(), |draft| {
+            let Some(axes) = resolve(draft, dims)? else { return Ok(None) };
+            let shareable = |other: &SourceKind| other.word() == kind.word() && !matches!(kind, SourceKind::Input);
+            match draft.source_named(&name).filter(|first| shared && shareable(&first.kind)) {
+                Some(first) => {
+                    let (has, wanted) = (draft.graph.type_of(first), draft.largest_type(element, &axes));
+                    ensure!(
+                        *has == wanted,
+                        Size,
+                        "`{name}` cannot be shared: it is {has}, but {wanted} is needed here"
+                    );
+                    Ok(Some(first.value))
+                }
+                None => draft.add_source(name, kind, element, axes, origin).map(Some),
+            }
+        });
+        AnyTensor { graph: self, value: value.flatten() }
+    }
+
+    /// The key of a poisoned input is never used, since its graph is never built.
+    fn input_key(&self, tensor: AnyTensor<'_>) -> Key {
+        let graph = &self.0.borrow().draft.graph;
+        let index = match tensor.value.map(|value| &graph.values[value].definition) {
+            Some(Definition::Source(index)) => *index,
+            _ => usize::MAX,
+        };
+        Key { graph: graph.id, index }
+    }
+}

@@ -1,0 +1,160 @@
+//! The one error type, and the place in the user's code that an error points to.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+/// The result of anything in slotgrad that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, where, and how to fix it.
+///
+/// `Debug` prints the same text as `Display`, so an error returned from `main` reads well.
+#[derive(Clone)]
+pub struct Error(Box<Report>);
+
+#[derive(Clone)]
+struct Report {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The broad cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Sizes, axes or attributes that do not fit together.
+    Size,
+    /// A slot that is missing, unknown, or bound to the wrong kind of value.
+    Binding,
+    /// A name that is unknown, or used twice.
+    Name,
+    /// A graph that cannot do what is asked of it.
+    Graph,
+    /// Data that does not fit the graph's inputs.
+    Feed,
+    /// A label or another index that is out of range.
+    Index,
+    /// A loss or gradient that is NaN or infinite.
+    NonFinite,
+    /// An option outside its range.
+    Setting,
+    /// A file that cannot be read or written.
+    Io,
+    /// A file or text whose contents are malformed.
+    Format,
+    /// A device that cannot be used.
+    Device,
+    /// Not enough memory.
+    Memory,
+    /// A kernel that failed, or whose results are wrong.
+    Kernel,
+}
+
+impl Error {
+    /// An error with this message. The operator's name and the user's line are added on the way out of a graph.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Report { kind, message: message.into() }))
+    }
+
+    /// The broad cause. If several errors are reported together, that of the first.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Puts `context: ` before the message.
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// Puts the place before the message.
+    pub(crate) fn at(mut self, origin: &Origin) -> Self {
+        self.0.message = format!("{origin}{}", self.0.message);
+        self
+    }
+
+    /// Fails with all of `errors`, one on each line, if there are any.
+    pub(crate) fn gather(errors: impl IntoIterator<Item = Self>) -> Result<()> {
+        let joined = errors.into_iter().reduce(|mut all, next| {
+            all.0.message.push('\n');
+            all.0.message.push_str(&next.0.message);
+            all
+        });
+        joined.map_or(Ok(()), Err)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Returns an error of the given kind, with a formatted message.
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
+    };
+}
+
+/// Returns an error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            $crate::error::bail!($($error)+)
+        }
+    }};
+}
+
+pub(crate) use {bail, ensure};
+
+/// Where a part of a graph was declared. It prints as `model.rs:6:35: [h0] `.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Origin {
+    /// `None` in a graph that was loaded.
+    pub location: Option<&'static Location<'static>>,
+    /// The dotted scope.
+    pub scope: Arc<str>,
+}
+
+impl Origin {
+    /// The caller's line, outside any scope.
+    #[track_caller]
+    pub fn caller() -> Self {
+        Self { location: Some(Location::caller()), scope: Arc::default() }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(location) = self.location {
+            write!(f, "{location}: ")?;
+        }
+        if !self.scope.is_empty() {
+            write!(f, "[{}] ", self.scope)?;
+        }
+        Ok(())
+    }
+}
+
+/// Lists names for a message: the first few in backticks, and a count of the rest.
+pub(crate) fn listed(names: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    const SHOWN: usize = 12;
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names.by_ref().take(SHOWN).map(|name| format!("`{name}`")).collect();
+    match names.count() {
+        _ if shown.is_empty() => "none".to_owned(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

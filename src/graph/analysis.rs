@@ -1,0 +1,123 @@
+//! What follows from a graph's structure: what depends on what, and the sizes of its values for a feed.
+
+use super::{Definition, GraphData, Node, SizeRef, ValueId};
+use crate::task::{Role, TensorType};
+use crate::{Error, ErrorKind, Result};
+
+impl GraphData {
+    /// The values whose data `roots` are computed from, themselves included. With `sizes`, also those from which
+    /// only a size is taken.
+    pub fn ancestors(&self, roots: impl IntoIterator<Item = ValueId>, sizes: bool) -> Vec<bool> {
+        let (mut reached, mut pending) = (vec![false; self.values.len()], Vec::from_iter(roots));
+        let mut visited = vec![false; self.nodes.len()];
+        while let Some(value) = pending.pop() {
+            reached[value] = true;
+            match &self.values[value].definition {
+                &Definition::Node(node) if !std::mem::replace(&mut visited[node], true) => {
+                    pending.extend(self.nodes[node].operands());
+                }
+                Definition::Sizes(list) if sizes => pending.extend(list.iter().filter_map(|size| match size {
+                    SizeRef::Of(other, _) => Some(other),
+                    _ => None,
+                })),
+                _ => {}
+            }
+        }
+        reached
+    }
+
+    /// For each value, whether it can be computed from the sources that are `available`.
+    pub fn computable(&self, available: &[bool]) -> Vec<bool> {
+        // A variable has a size if any available input has that axis.
+        let mut known = vec![false; self.variables.len()];
+        for (source, _) in self.sources.iter().zip(available).filter(|(_, there)| **there) {
+            source.variables().for_each(|variable| known[variable] = true);
+        }
+        let unknown_size = |sized: &[bool], size: &SizeRef| match *size {
+            SizeRef::Fixed(_) | SizeRef::Variable(_) => false,
+            SizeRef::Of(other, _) => !sized[other],
+        };
+        let (mut computable, mut sized) = (Vec::new(), Vec::new());
+        for value in &self.values {
+            let (has_data, has_sizes) = match &value.definition {
+                &Definition::Source(source) => {
+                    (available[source], self.sources[source].variables().all(|index| known[index]))
+                }
+                Definition::Sizes(sizes) => [!sizes.iter().any(|size| unknown_size(&sized, size)); 2].into(),
+                &Definition::Node(node) => {
+                    let all = |flags: &[bool]| self.nodes[node].operands().all(|operand| flags[operand]);
+                    (all(&computable), all(&sized))
+                }
+            };
+            computable.push(has_data);
+            sized.push(has_sizes);
+        }
+        computable
+    }
+
+    /// For each value, whether a gradient can flow from it to one of the `wanted` sources, through `nodes`.
+    pub fn depending(&self, nodes: &[Node], wanted: impl Fn(usize) -> bool) -> Vec<bool> {
+        let mut depends = vec![false; self.values.len()];
+        for (index, source) in self.sources.iter().enumerate() {
+            depends[source.value] = wanted(index) && self.is_float(source.value);
+        }
+        for node in nodes {
+            if node.differentiable(Role::is_read).any(|value| depends[value]) {
+                node.differentiable(|role| role == Role::Output)
+                    .for_each(|value| depends[value] = self.is_float(value));
+            }
+        }
+        depends
+    }
+
+    fn is_float(&self, value: ValueId) -> bool {
+        self.values[value].largest.element().is_float()
+    }
+
+    /// For each value, whether a gradient can flow to it from one of `seeds`, through `nodes`.
+    pub fn reaching(&self, nodes: &[Node], seeds: &[ValueId]) -> Vec<bool> {
+        let mut reaches = vec![false; self.values.len()];
+        seeds.iter().for_each(|&seed| reaches[seed] = true);
+        for node in nodes.iter().rev() {
+            if node.differentiable(|role| role == Role::Output).any(|value| reaches[value]) {
+                node.differentiable(Role::is_read).for_each(|value| reaches[value] |= self.is_float(value));
+            }
+        }
+        reaches
+    }
+
+    /// The type of every value when the variables have these sizes. The outputs of nodes that are not `wanted` keep
+    /// their largest.
+    pub fn types_at(&self, variables: &[usize], wanted: &[bool]) -> Result<Vec<TensorType>> {
+        let mut types: Vec<_> = self.values.iter().map(|value| value.largest.clone()).collect();
+        if variables.iter().eq(self.variables.iter().map(|variable| &variable.max)) {
+            return Ok(types);
+        }
+        let resolve = |types: &mut [TensorType], value: ValueId, sizes: &[SizeRef]| {
+            for (axis, size) in sizes.iter().enumerate() {
+                types[value].axes[axis].size = match *size {
+                    SizeRef::Fixed(size) => size,
+                    SizeRef::Variable(variable) => variables[variable],
+                    SizeRef::Of(other, its_axis) => types[other].axes[its_axis].size,
+                };
+            }
+        };
+        self.sources.iter().for_each(|source| resolve(&mut types, source.value, &source.sizes));
+        for (node, _) in self.nodes.iter().zip(wanted).filter(|(_, wanted)| **wanted) {
+            for value in node.operands() {
+                if let Definition::Sizes(sizes) = &self.values[value].definition {
+                    resolve(&mut types, value, sizes);
+                }
+            }
+            let inferred = node.infer(|value| &types[value]).map_err(|error| node.blame(error))?;
+            if !node.has_outputs_like(&inferred, |value| &types[value]) {
+                let message = "the number, rank or element type of its outputs depends on a variable size";
+                return Err(node.blame(Error::new(ErrorKind::Size, message)));
+            }
+            for (value, inferred) in node.outputs().zip(inferred.into_iter().flatten()) {
+                types[value].axes.iter_mut().zip(inferred.axes).for_each(|(axis, new)| axis.size = new.size);
+            }
+        }
+        Ok(types)
+    }
+}

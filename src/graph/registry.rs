@@ -1,0 +1,103 @@
+//! Operators by name.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::number_text;
+use crate::error::{bail, ensure};
+use crate::task::{DynOperator, OldAttributes, Operator, Signature};
+use crate::{Error, ErrorKind, Result};
+
+/// The operators that a graph can be loaded with. Building and running a graph needs no registry.
+///
+/// `Display` lists each operator's init, forward and inferred backward signature.
+///
+/// ```
+/// let registry = slotgrad::Registry::builtin();
+/// let backward = registry.signature("relu")?.backward().expect("relu is differentiable");
+/// assert_eq!(backward.to_string(), "relu.backward(y: read, x.grad: add, y.grad: read)");
+/// # slotgrad::Result::<()>::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Registry(BTreeMap<&'static str, Entry>);
+
+#[derive(Clone, Copy)]
+struct Entry {
+    signature: &'static Signature,
+    load: fn(OldAttributes) -> Result<DynOperator>,
+}
+
+impl Registry {
+    pub(crate) fn empty() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    /// Adds an operator. It is an error if its name is taken.
+    pub fn register<O: Operator>(&mut self) -> Result<&mut Self> {
+        let signature = O::signature();
+        let name = signature.name();
+        ensure!(
+            !self.0.contains_key(name),
+            Name,
+            "an operator `{name}` is already registered: prefix yours, as in `acme.{name}`"
+        );
+        let load = |saved: OldAttributes| {
+            let is_current = saved.version == O::signature().version();
+            Ok(if is_current { saved.parse::<O>()? } else { O::upgrade(saved)? }.erase())
+        };
+        self.0.insert(name, Entry { signature, load });
+        Ok(self)
+    }
+
+    /// Every signature, in the order of the names.
+    pub fn signatures(&self) -> impl Iterator<Item = &'static Signature> {
+        self.0.values().map(|entry| entry.signature)
+    }
+
+    /// The signature of the operator with this name.
+    pub fn signature(&self, name: &str) -> Result<&'static Signature> {
+        self.entry(name).map(|entry| entry.signature)
+    }
+
+    /// The operator with this name and these attributes, given as JSON: `null` for one that has none.
+    pub fn operator(&self, name: &str, attributes: &str) -> Result<DynOperator> {
+        let invalid =
+            |cause| Error::new(ErrorKind::Format, format!("the attributes of `{name}` are not JSON: {cause}"));
+        self.load(name, self.signature(name)?.version(), serde_json::from_str(attributes).map_err(invalid)?)
+    }
+
+    pub(crate) fn load(&self, name: &str, version: u32, attributes: serde_json::Value) -> Result<DynOperator> {
+        let entry = self.entry(name)?;
+        let known = entry.signature.version();
+        ensure!(
+            version <= known,
+            Format,
+            "`{name}` was saved as version {version}, but this program has version {known}: update it"
+        );
+        let saved = OldAttributes { version, value: number_text::from_json(attributes) };
+        (entry.load)(saved).map_err(|error| error.within(format_args!("`{name}`")))
+    }
+
+    fn entry(&self, name: &str) -> Result<Entry> {
+        match self.0.get(name) {
+            Some(entry) => Ok(*entry),
+            None => bail!(Name, "there is no operator `{name}` in the registry: add it with `Registry::register`"),
+        }
+    }
+}
+
+impl fmt::Display for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.signatures().try_for_each(|signature| {
+            writeln!(f, "{signature}")?;
+            let mut tasks = [signature.init(), signature.forward()].into_iter().chain(signature.backward());
+            tasks.try_for_each(|task| writeln!(f, "    {task}"))
+        })
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}

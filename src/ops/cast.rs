@@ -1,0 +1,160 @@
+//! The same elements with another type, other names, or no gradient.
+
+use half::{bf16, f16};
+
+use super::support::*;
+use crate::axis::rank;
+
+/// Converts elements as PyTorch does. Floats round to the nearest; they become integers by dropping their fraction, and
+/// saturate; `bool` is true for anything but 0. The gradient passes between floating-point types.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Cast {
+    /// The new type.
+    pub to: ElementType,
+}
+
+impl Cast {
+    /// A conversion to this type.
+    pub fn new(to: ElementType) -> Self {
+        Self { to }
+    }
+}
+
+#[operator(Cast, name = "cast", view, rules)]
+pub struct CastCall<S: Shape, E: Element, F: Element> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output]
+    y: Tensor<S, F>,
+}
+
+impl Rules for Cast {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        s.y.set_element(self.to);
+        Ok(())
+    }
+}
+
+/// The same values, with no gradient.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Detach;
+
+#[operator(Detach, name = "detach", view, no_grad)]
+pub struct DetachCall<S: Shape, E: Element> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output]
+    y: Tensor<S, E>,
+}
+
+/// The same tensor, whose axes are free to take new names.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Rename;
+
+#[operator(Rename, name = "rename", view, rules)]
+pub struct RenameCall<S: Shape, T: Shape, E: Element> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output]
+    y: Tensor<T, E>,
+}
+
+impl Rules for Rename {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        s.y.set(s.x.sizes());
+        Ok(())
+    }
+}
+
+same_order!(Cast Detach Rename);
+
+macro_rules! conversions {
+    ($($method:ident $element:ident)*) => {$(
+        #[doc = concat!("[`cast`](Self::cast) to `", stringify!($element), "`.")]
+        #[track_caller]
+        pub fn $method(self) -> Tensor<'g, S, $element> {
+            self.cast()
+        }
+    )*};
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// Converts the elements to the type that the result is used as. See [`Cast`] for the rules.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant([2], &[2.7, -2.7]).to_i64().output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [2, -2]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn cast<F: Element>(self) -> Tensor<'g, S, F> {
+        if E::TYPE == F::TYPE { Tensor::assume(self.erase()) } else { self.apply(Cast::new(F::TYPE)).typed() }
+    }
+
+    conversions!(to_f32 f32 to_bf16 bf16 to_f16 f16 to_i64 i64 to_bool bool);
+
+    /// The same values, through which no gradient flows.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// # let g = GraphBuilder::new();
+    /// let w = g.weight("w", (), Init::constant(3.0));
+    /// let y = (w * w.detach()).output();
+    /// # let mut session = Session::gradient(g.build()?).build()?;
+    /// let step = session.forward(&Feed::new())?.backward_from(&Seeds::new().with(y, &[1.0]))?;
+    /// assert_eq!(step.gradient("w")?, [3.0]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn detach(self) -> Self {
+        self.apply(Detach).typed()
+    }
+
+    /// Gives the axis `from` the name `to`, as a sequence becomes queries and keys.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Seq, Key);
+    /// # let g = GraphBuilder::new();
+    /// let keys: Tensor<(Batch, Key)> = g.input("x", (Batch.of(2), Seq.of(5))).1.rename(Seq, Key);
+    /// assert_eq!(keys.size(Key), 5);
+    /// ```
+    #[track_caller]
+    pub fn rename<A: Axis, B: Axis, Place>(self, _from: A, _to: B) -> Tensor<'g, S::With<B>, E>
+    where
+        S: Has<A, Place>,
+    {
+        self.apply(Rename).typed()
+    }
+
+    /// Gives every axis a new name, by position. This is how a repeated axis is told apart.
+    #[track_caller]
+    pub fn with_axes<T: Shape>(self, _axes: T) -> Tensor<'g, T, E> {
+        self.erase().typed()
+    }
+}
+
+impl<'g> AnyTensor<'g> {
+    /// This tensor of `f32` with these axes. Another rank or element type is an error at `build()`.
+    #[track_caller]
+    pub fn with_axes<S: Shape>(self, _axes: S) -> Tensor<'g, S> {
+        self.typed()
+    }
+
+    /// This tensor with the axes and the element type that the result is used as, which `build()` checks.
+    #[track_caller]
+    pub fn typed<S: Shape, E: Element>(self) -> Tensor<'g, S, E> {
+        match self.tensor_type() {
+            Some(own) if own.element() != E::TYPE || (S::NAMES.is_some() && own.rank() != rank::<S>()) => {
+                let axes = S::NAMES.map_or(String::new(), |names| format!(" ({})", names.join(", ")));
+                Tensor::assume(self.fail(ErrorKind::Binding, format!("the tensor is {own}, so it cannot be used as {}{axes}", E::TYPE)))
+            }
+            _ => self.apply(Rename).typed(),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Convolution.
+
+use slotgrad_kernels::conv::{Conv, ConvAxis};
+use slotgrad_kernels::matmul::Epilogue;
+
+use super::support::*;
+use super::window::{Images, Window, check_window, ones, too_large};
+
+/// Two-dimensional convolution, as PyTorch defines it: a cross-correlation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Conv2d {
+    /// The distance from one window to the next, along the height and along the width.
+    pub stride: [usize; 2],
+    /// The zeros at each end.
+    pub padding: [usize; 2],
+    /// The distance between the positions that a window reads.
+    pub dilation: [usize; 2],
+    /// The channels and the filters are cut into this many groups, and each filter sees only its own.
+    pub groups: usize,
+}
+
+impl Default for Conv2d {
+    fn default() -> Self {
+        Self { stride: ones(), padding: [0; 2], dilation: ones(), groups: 1 }
+    }
+}
+
+#[operator(Conv2d, name = "conv2d", kernel = ConvKernel, rules)]
+pub struct Conv2dCall<N: Axis, C: Axis, H: Axis, W: Axis, F: Axis, E: Float> {
+    #[input(saved(for = weight))]
+    x: Tensor<(N, C, H, W), E>,
+    #[weight(saved(for = x))]
+    weight: Tensor<(F, Resized<C>, Resized<H>, Resized<W>), E>,
+    #[weight]
+    bias: Option<Tensor<(F,), E>>,
+    #[output]
+    y: Tensor<(N, F, Resized<H>, Resized<W>), E>,
+    #[scratch]
+    scratch: [f32],
+}
+
+impl Conv2d {
+    /// The geometry along the height (0) or the width (1).
+    fn axis(&self, axis: usize, x: &[usize], weight: &[usize]) -> Option<ConvAxis> {
+        ConvAxis::new(x[2 + axis], weight[2 + axis], self.stride[axis], self.padding[axis], self.dilation[axis])
+    }
+}
+
+impl Rules for Conv2d {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        let (x, weight, groups) = (s.x.sizes(), s.weight.sizes(), self.groups);
+        let (channels, filters) = (s.x.axis(1)?, s.weight.axis(0)?);
+        check_window([weight[2], weight[3]], self.stride, self.padding, self.dilation)?;
+        let divides = groups > 0 && x[1].is_multiple_of(groups) && weight[0].is_multiple_of(groups);
+        ensure!(divides, Size, "{groups} groups must divide both the input's {channels} and the output's {filters}");
+        ensure!(weight[1] == x[1] / groups, Size, "each filter has {} channels, but a group of {channels} has {}", weight[1], x[1] / groups);
+        let output = |axis: usize| match self.axis(axis, &x, &weight) {
+            Some(geometry) => Ok(geometry.output),
+            None => Err(too_large(&s.x.axes()[2 + axis], weight[2 + axis], self.padding[axis], self.dilation[axis])),
+        };
+        s.y.set([x[0], weight[0], output(0)?, output(1)?]);
+        Ok(())
+    }
+}
+
+struct ConvKernel(Conv);
+
+impl Kernel for ConvKernel {
+    type Op = Conv2d;
+    type Device = Cpu;
+
+    fn init(op: &Conv2d, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        let (x, weight) = (s.x.sizes(), s.weight.sizes());
+        let [height, width] = [0, 1].map(|axis| op.axis(axis, x, weight).expect("the sizes have been checked"));
+        let conv = Conv { batch: x[0], height, width, in_channels: x[1], out_channels: weight[0], groups: op.groups };
+        let for_input = if s.x.needs_grad() { conv.input_gradient_scratch(&cpu.engine) } else { 0 };
+        s.scratch.resize_each(conv.forward_scratch(&cpu.engine), for_input.max(conv.weight_gradient_scratch(&cpu.engine)));
+        s.x.set_order(&CHANNELS_LAST);
+        s.y.set_order(&CHANNELS_LAST);
+        Ok(Self(conv))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (epilogue, y) = (Epilogue { bias: t.bias.read(), ..Epilogue::default() }, Target::overwrite(t.y.overwrite()));
+        self.0.forward(&cpu.engine, t.x.read(), t.weight.read(), epilogue, y, t.scratch.overwrite());
+        Ok(())
+    }
+}
+
+impl BackwardKernel for ConvKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let (x, dy, scratch) = (t.x.read().unwrap_or_default(), t.y.grad(), t.scratch.overwrite());
+        if let (Some(weight), Some(dx)) = (t.weight.read(), t.x.grad_target()) {
+            self.0.input_gradient(&cpu.engine, dy, weight, Epilogue::default(), dx, scratch);
+        }
+        self.0.weight_gradient(&cpu.engine, x, dy, t.weight.grad_target(), t.bias.grad_target(), scratch);
+        Ok(())
+    }
+}
+
+/// The options of a convolution layer whose filters lie along `A`. A [`Dim`] gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Filters<A: Axis> {
+    count: Dim<A>,
+    bias: bool,
+    groups: usize,
+    init: Option<Init>,
+}
+
+impl<A: Axis> Filters<A> {
+    /// Filters with a bias. As in PyTorch, both it and the weight start uniform within `1 / sqrt(fan_in)`.
+    pub fn new(count: Dim<A>) -> Self {
+        Self { count, bias: true, groups: 1, init: None }
+    }
+
+    /// Whether the layer has a bias.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Cuts the channels and the filters into groups. One group for each channel is a depthwise convolution.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// How the weight starts. The bias then starts at zero.
+    pub fn init(self, init: Init) -> Self {
+        Self { init: Some(init), ..self }
+    }
+}
+
+impl<A: Axis> From<Dim<A>> for Filters<A> {
+    fn from(count: Dim<A>) -> Self {
+        Self::new(count)
+    }
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// A convolution layer, with the weights `name.weight` and `name.bias`.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Channel, Height, Width);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Channel.of(3), Height.of(32), Width.of(32)));
+    /// let y = x.conv2d("conv", Channel.of(16), Window::new((Height, Width), 3).stride(2).padding(1));
+    /// assert_eq!((y.size(Channel), y.size(Height)), (16, 16));
+    /// ```
+    #[track_caller]
+    pub fn conv2d<F: Axis, H: Axis, W: Axis>(
+        self,
+        name: impl AsRef<str>,
+        filters: impl Into<Filters<F>>,
+        window: Window<(H, W)>,
+    ) -> Tensor<'g, (S::Batch, F, H, W), E>
+    where
+        S: Images<H, W>,
+        E: Float,
+    {
+        let Filters { count, bias, groups, init } = filters.into();
+        let _scope = self.graph().enter(name.as_ref());
+        let mut channels = self.erase().dim_at(1);
+        if let Some(all) = channels.fixed() {
+            channels.size = AnyDim::from(all / groups.max(1)).size;
+        }
+        let dims = AnyDims(vec![count.erase(), channels, window.size[0].into(), window.size[1].into()]);
+        let (weight, bias) = self.erase().parameters(dims, bias.then_some(count.erase()), init);
+        let conv = Conv2d { stride: window.stride.unwrap_or(ones()), padding: window.padding, dilation: window.dilation, groups };
+        self.apply(conv).bind("weight", weight).bind_all("bias", bias).typed()
+    }
+}

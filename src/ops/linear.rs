@@ -1,0 +1,111 @@
+//! The linear layer.
+
+use slotgrad_kernels::linear;
+use slotgrad_kernels::matmul::Epilogue;
+
+use super::support::*;
+use crate::axis::{HasLast, WithLast};
+
+/// `y = x · weightᵀ + bias`, over the last axis.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Linear;
+
+#[operator(Linear, name = "linear", kernel = LinearKernel)]
+pub struct LinearCall<L: Shape, In: Axis, Out: Axis, E: Float> {
+    #[input(saved(for = weight))]
+    x: Tensor<(L, In), E>,
+    #[weight(saved(for = x))]
+    weight: Tensor<(Out, In), E>,
+    #[weight]
+    bias: Option<Tensor<(Out,), E>>,
+    #[output]
+    y: Tensor<(L, Out), E>,
+}
+
+struct LinearKernel(linear::Linear);
+
+impl Kernel for LinearKernel {
+    type Op = Linear;
+    type Device = Cpu;
+
+    fn init(_: &Linear, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        let (rows, inputs) = rows_and_width(s.x.sizes());
+        Ok(Self(linear::Linear { rows, inputs, outputs: s.weight.sizes()[0] }))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
+        self.0.forward(&cpu.engine, t.x.read(), t.weight.read(), epilogue, t.y.overwrite());
+        Ok(())
+    }
+}
+
+impl BackwardKernel for LinearKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let (x, dy) = (t.x.read().unwrap_or_default(), t.y.grad());
+        if let (Some(weight), Some(dx)) = (t.weight.read(), t.x.grad_target()) {
+            self.0.input_gradient(&cpu.engine, dy, weight, dx);
+        }
+        self.0.weight_gradient(&cpu.engine, x, dy, t.weight.grad_target(), t.bias.grad_target());
+        Ok(())
+    }
+}
+
+/// The options of a [`linear`](Tensor::linear) layer whose outputs lie along `A`. A [`Dim`] gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Dense<A: Axis> {
+    outputs: Dim<A>,
+    bias: bool,
+    init: Option<Init>,
+}
+
+impl<A: Axis> Dense<A> {
+    /// A layer with a bias. As in PyTorch, both it and the weight start uniform within `1 / sqrt(inputs)`.
+    pub fn new(outputs: Dim<A>) -> Self {
+        Self { outputs, bias: true, init: None }
+    }
+
+    /// Whether the layer has a bias.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// How the weight starts. The bias then starts at zero.
+    pub fn init(self, init: Init) -> Self {
+        Self { init: Some(init), ..self }
+    }
+}
+
+impl<A: Axis> From<Dim<A>> for Dense<A> {
+    fn from(outputs: Dim<A>) -> Self {
+        Self::new(outputs)
+    }
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// A linear layer over the last axis, with the weights `name.weight` and `name.bias`.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Pixel, Hidden, Class);
+    /// let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(32), Pixel.of(784)));
+    /// let hidden = x.linear("fc1", Hidden.of(64)).relu();
+    /// hidden.linear("fc2", Dense::new(Class.of(10)).bias(false)).output();
+    /// assert_eq!(g.build()?.parameter_count(), 784 * 64 + 64 + 64 * 10);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn linear<A: Axis>(self, name: impl AsRef<str>, options: impl Into<Dense<A>>) -> Tensor<'g, WithLast<S, A>, E>
+    where
+        S: HasLast,
+        E: Float,
+    {
+        let Dense { outputs, bias, init } = options.into();
+        let _scope = self.graph().enter(name.as_ref());
+        let inputs = self.erase().dim_at(crate::axis::rank::<S>() - 1);
+        let (weight, bias) = self.erase().parameters(AnyDims(vec![outputs.erase(), inputs]), bias.then_some(outputs.erase()), init);
+        self.apply(Linear).bind("weight", weight).bind_all("bias", bias).typed()
+    }
+}

@@ -1,0 +1,89 @@
+//! What the operators' files have in common.
+
+pub(super) use serde::{Deserialize, Serialize};
+use slotgrad_kernels::IndexError;
+
+pub(super) use crate::axis::{Has, HasAll, SameAxes, position, positions};
+pub(super) use crate::builder::dims::{AnyDim, AnyDims};
+pub(super) use crate::error::ensure;
+pub(super) use crate::task::{
+    Backward, BackwardKernel, Cpu, Forward, Kernel, Rules, Setup, Sizes, SlotSetup, Target, TensorType, View, ViewRule,
+};
+pub(super) use crate::{
+    AnyTensor, Axis, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Result, Shape, Tensor, operator,
+};
+
+/// The order of an image's axes in memory that the spatial kernels take: batch, height, width, channels.
+pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+/// The sizes of a tensor whose rank the signature has checked.
+pub(super) fn sizes_of<const N: usize>(sizes: &[usize]) -> [usize; N] {
+    std::array::from_fn(|axis| sizes[axis])
+}
+
+/// The last size, and the product of the others: a tensor seen as rows.
+pub(super) fn rows_and_width(sizes: &[usize]) -> (usize, usize) {
+    let (width, leading) = sizes.split_last().unwrap_or((&1, &[]));
+    (leading.iter().product(), *width)
+}
+
+/// Has an elementwise kernel take all its tensors in the order in which the first dense one already lies.
+pub(super) fn share_order<'a>(tensors: impl IntoIterator<Item = &'a mut SlotSetup>) {
+    let mut tensors = Vec::from_iter(tensors);
+    let is_repeated = |tensor: &SlotSetup| {
+        tensor.sizes().iter().zip(tensor.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
+    };
+    if let Some(order) = tensors.iter().find(|tensor| !is_repeated(tensor)).map(|tensor| tensor.order()) {
+        tensors.iter_mut().for_each(|tensor| tensor.set_order(&order));
+    }
+}
+
+/// The error for an index that a kernel has refused. `what` is "label" or the like, and `of` what it selects among.
+pub(super) fn bad_index(what: &str, of: &str, IndexError { position, index, bound }: IndexError) -> Error {
+    let message =
+        format!("the {what} {index} at position {position} is out of range: there are {bound} {of}, counted from 0");
+    Error::new(ErrorKind::Index, message)
+}
+
+/// Declares view operators that keep their input's elements in row-major order.
+macro_rules! same_order {
+    ($($operator:ident)*) => {$(
+        impl ViewRule for $operator {
+            fn view(&self, _: &TensorType, _: usize) -> View {
+                View::Reshape
+            }
+        }
+    )*};
+}
+
+pub(super) use same_order;
+
+/// The sizes of `tensor`, with `size` along the axis at `position`.
+pub(super) fn resized(tensor: &TensorType, position: usize, size: usize) -> Vec<usize> {
+    let mut sizes = tensor.sizes();
+    sizes[position] = size;
+    sizes
+}
+
+impl<'g> AnyTensor<'g> {
+    /// Declares the `weight` and the `bias` of a layer on this tensor, in its element type. Without `init`, both start
+    /// as in PyTorch, from the product of the weight's sizes after the first; with it, the bias starts at zero.
+    #[track_caller]
+    pub(super) fn parameters(self, weight: AnyDims, bias: Option<AnyDim>, init: Option<Init>) -> (Self, Option<Self>) {
+        let default =
+            Init::layer_default(weight.0.iter().skip(1).filter_map(AnyDim::fixed).fold(1, usize::saturating_mul));
+        let weight = self.parameter("weight", weight, init.unwrap_or(default));
+        let Some(bias) = bias else { return (weight, None) };
+        (weight, Some(self.parameter("bias", AnyDims(vec![bias]), init.map_or(default, |_| Init::zeros()))))
+    }
+
+    /// Declares a weight of a layer on this tensor. It is kept in `f32`, and converted to this tensor's element type.
+    #[track_caller]
+    pub(super) fn parameter(self, name: &str, dims: AnyDims, init: Init) -> Self {
+        let weight = self.graph().weight(name, dims, init).erase();
+        match self.tensor_type().map(|own| own.element()) {
+            Some(element) if element != ElementType::F32 => weight.apply(super::Cast::new(element)).first(),
+            _ => weight,
+        }
+    }
+}

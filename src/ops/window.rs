@@ -1,0 +1,106 @@
+//! The window that a convolution or a pooling slides over its input.
+
+use std::marker::PhantomData;
+
+use super::support::*;
+
+/// A window over the axes `A`, such as `Window::new((Height, Width), 3).padding(1)`.
+///
+/// Naming the axes is what lets the compiler catch an image whose channels are in the wrong place.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Window<A> {
+    pub(super) size: [usize; 2],
+    pub(super) stride: Option<[usize; 2]>,
+    pub(super) padding: [usize; 2],
+    pub(super) dilation: [usize; 2],
+    axes: PhantomData<A>,
+}
+
+/// A setting for each of the axes `A` of a [`Window`]: one number for all, or an array with one for each.
+#[diagnostic::on_unimplemented(
+    message = "a window over `{A}` takes one number, or an array with a number for each axis",
+    label = "this is a `{Self}`"
+)]
+pub trait PerAxis<A>: Sealed {}
+
+pub trait Sealed {
+    fn pair(self) -> [usize; 2];
+}
+
+impl<A> PerAxis<A> for usize {}
+impl<H: Axis, W: Axis> PerAxis<(H, W)> for [usize; 2] {}
+
+impl Sealed for usize {
+    fn pair(self) -> [usize; 2] {
+        [self; 2]
+    }
+}
+
+impl Sealed for [usize; 2] {
+    fn pair(self) -> [usize; 2] {
+        self
+    }
+}
+
+impl<A: Shape> Window<A> {
+    /// A window of `size` positions along each of `axes`.
+    pub fn new(_axes: A, size: impl PerAxis<A>) -> Self {
+        Self { size: size.pair(), stride: None, padding: [0; 2], dilation: [1; 2], axes: PhantomData }
+    }
+
+    /// The distance from one window to the next. The default is 1 for a convolution, and the size for a pooling.
+    pub fn stride(self, stride: impl PerAxis<A>) -> Self {
+        Self { stride: Some(stride.pair()), ..self }
+    }
+
+    /// How far the input is extended at each end. The default is 0.
+    pub fn padding(self, padding: impl PerAxis<A>) -> Self {
+        Self { padding: padding.pair(), ..self }
+    }
+
+    /// The distance between the positions that a window reads. The default is 1.
+    pub fn dilation(self, dilation: impl PerAxis<A>) -> Self {
+        Self { dilation: dilation.pair(), ..self }
+    }
+}
+
+/// The shape of a batch of images whose last axes are `H` and `W`.
+#[diagnostic::on_unimplemented(
+    message = "a window over `({H}, {W})` needs a tensor with the four axes (batch, channels, {H}, {W})",
+    label = "its axes are `{Self}`",
+    note = "`reshape` a flat image, and `permute` one whose channels come last, which costs nothing"
+)]
+pub trait Images<H, W>: Shape {
+    /// The first axis.
+    type Batch: Axis;
+}
+
+#[diagnostic::do_not_recommend]
+impl<N: Axis, C: Axis, H: Axis, W: Axis> Images<H, W> for (N, C, H, W) {
+    type Batch = N;
+}
+
+/// The most that a window's size, stride, padding or dilation can be, so that their products cannot overflow.
+const LIMIT: usize = 1 << 20;
+
+/// Checks a window's settings, each of which has a number for the height and one for the width.
+pub(super) fn check_window(size: [usize; 2], stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2]) -> Result<()> {
+    for (name, values, least) in [("size", size, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)] {
+        let is_valid = values.iter().all(|value| (least..=LIMIT).contains(value));
+        ensure!(is_valid, Size, "the window's {name} is {values:?}, but must lie between {least} and {LIMIT}");
+    }
+    Ok(())
+}
+
+/// The error for a window that does not fit along `axis`.
+pub(super) fn too_large(axis: &crate::task::Extent, size: usize, padding: usize, dilation: usize) -> Error {
+    let span = (size - 1) * dilation + 1;
+    let message = format!("the window spans {span}, which is larger than {axis} with a padding of {padding}: shrink it, or pad more");
+    Error::new(ErrorKind::Size, message)
+}
+
+/// The default of a stride or a dilation in a saved graph.
+pub(super) fn ones() -> [usize; 2] {
+    [1; 2]
+}

@@ -1,0 +1,58 @@
+//! Adagrad.
+
+use serde::{Deserialize, Serialize};
+use slotgrad_kernels::optimizer;
+
+use super::{Optimizer, Update, check_settings, update_operator};
+use crate::Result;
+
+/// Divides the gradient by the root of the sum of the squares of all gradients so far.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[must_use]
+pub struct Adagrad {
+    rate: f32,
+    rate_decay: f32,
+    eps: f32,
+    weight_decay: f32,
+}
+
+impl Adagrad {
+    /// With an `eps` of 1e-10.
+    pub fn new(rate: f32) -> Self {
+        Self { rate, rate_decay: 0.0, eps: 1e-10, weight_decay: 0.0 }
+    }
+
+    /// Divides the rate by `1 + steps × rate_decay`.
+    pub fn rate_decay(self, rate_decay: f32) -> Self {
+        Self { rate_decay, ..self }
+    }
+
+    /// What is added to the denominator.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// Adds this multiple of the weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f32) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    fn check(&self) -> Result<()> {
+        check_settings(&[("rate_decay", self.rate_decay), ("eps", self.eps), ("weight_decay", self.weight_decay)], &[])
+    }
+}
+
+impl Optimizer for Adagrad {
+    fn rate(&self) -> f32 {
+        self.rate
+    }
+
+    fn update(&self, update: &Update<'_>) {
+        update.apply(*self, &[("sum", true)]);
+    }
+}
+
+update_operator!(Adagrad, AdagradCall, "adagrad", { #[state] sum: Tensor<S>, }, |this, t, step, engine| {
+    let Adagrad { rate_decay, eps, weight_decay, .. } = *this;
+    optimizer::Adagrad { rate_decay, eps, weight_decay }.update(engine, step, t.weight.write(), t.gradient.read(), t.sum.write())
+});

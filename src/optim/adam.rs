@@ -1,0 +1,75 @@
+//! Adam and AdamW, which differ only in how they decay the weights.
+
+use serde::{Deserialize, Serialize};
+use slotgrad_kernels::optimizer;
+
+use super::{Optimizer, Update, check_settings, update_operator};
+use crate::Result;
+
+macro_rules! adam {
+    ($(#[$documentation:meta])* $optimizer:ident, $call:ident, $name:literal, decoupled: $decoupled:literal, weight_decay: $decay:literal) => {
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+        #[must_use]
+        pub struct $optimizer {
+            rate: f32,
+            beta1: f32,
+            beta2: f32,
+            eps: f32,
+            weight_decay: f32,
+        }
+
+        impl $optimizer {
+            #[doc = concat!("With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of ", stringify!($decay), ".")]
+            pub fn new(rate: f32) -> Self {
+                Self { rate, beta1: 0.9, beta2: 0.999, eps: 1e-8, weight_decay: $decay }
+            }
+
+            /// The shares that each step keeps of the running means of the gradient and of its square.
+            pub fn betas(self, beta1: f32, beta2: f32) -> Self {
+                Self { beta1, beta2, ..self }
+            }
+
+            /// What is added to the denominator.
+            pub fn eps(self, eps: f32) -> Self {
+                Self { eps, ..self }
+            }
+
+            /// How strongly the weights are pulled toward zero.
+            pub fn weight_decay(self, weight_decay: f32) -> Self {
+                Self { weight_decay, ..self }
+            }
+
+            fn check(&self) -> Result<()> {
+                let amounts = [("eps", self.eps), ("weight_decay", self.weight_decay)];
+                check_settings(&amounts, &[("beta1", self.beta1), ("beta2", self.beta2)])
+            }
+        }
+
+        impl Optimizer for $optimizer {
+            fn rate(&self) -> f32 {
+                self.rate
+            }
+
+            fn update(&self, update: &Update<'_>) {
+                update.apply(*self, &[("mean", true), ("square", true)]);
+            }
+        }
+
+        update_operator!($optimizer, $call, $name, { #[state] mean: Tensor<S>, #[state] square: Tensor<S>, }, |this, t, step, engine| {
+            let $optimizer { beta1, beta2, eps, weight_decay, .. } = *this;
+            let kernel = optimizer::Adam { beta1, beta2, eps, weight_decay, decoupled: $decoupled };
+            kernel.update(engine, step, t.weight.write(), t.gradient.read(), t.mean.write(), t.square.write())
+        });
+    };
+}
+
+adam! {
+    /// Adam (Kingma and Ba, 2015). Its weight decay is added to the gradient.
+    Adam, AdamCall, "adam", decoupled: false, weight_decay: 0.0
+}
+
+adam! {
+    /// Adam whose weight decay bypasses the running means (Loshchilov and Hutter, 2019).
+    AdamW, AdamWCall, "adamw", decoupled: true, weight_decay: 0.01
+}

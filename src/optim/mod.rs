@@ -1,0 +1,211 @@
+//! Optimizers and learning-rate schedules. Each follows `torch.optim`, defaults included.
+//!
+//! An optimizer adds tasks to the session's update graph, so one from another crate is planned and run as these are.
+
+mod adagrad;
+mod adam;
+pub(crate) mod clipping;
+mod rms_prop;
+mod schedule;
+mod sgd;
+
+pub use adagrad::Adagrad;
+pub use adam::{Adam, AdamW};
+pub use rms_prop::RmsProp;
+pub use schedule::Schedule;
+pub use sgd::Sgd;
+use slotgrad_kernels::optimizer::Step;
+
+use crate::axis::AnyShape;
+use crate::error::ensure;
+use crate::task::DynOperator;
+use crate::{GraphBuilder, Init, Registry, Result, State, Tensor};
+
+/// A rule that changes a weight, given its gradient.
+///
+/// ```
+/// use slotgrad::optim::{Optimizer, Update};
+///
+/// /// Gradient descent on the running mean of the gradient.
+/// struct Smoothed;
+///
+/// impl Optimizer for Smoothed {
+///     fn rate(&self) -> f32 {
+///         0.1
+///     }
+///
+///     fn update(&self, update: &Update<'_>) {
+///         let (weight, mean) = (update.weight(), update.state("mean"));
+///         let smoothed = mean.read() * 0.9 + update.gradient() * 0.1;
+///         mean.assign(smoothed);
+///         weight.assign(weight.read() - smoothed * update.rate().broadcast_like(smoothed));
+///     }
+/// }
+/// ```
+///
+/// For speed, declare an operator whose `state` slots are the weight and what the optimizer keeps, and call it here.
+pub trait Optimizer: Send + Sync + 'static {
+    /// The learning rate, before the schedule.
+    fn rate(&self) -> f32;
+
+    /// Adds the tasks that update one weight. It is called for each weight when the session is planned.
+    fn update(&self, update: &Update<'_>);
+}
+
+/// One weight, as an [`Optimizer`] sees it.
+#[derive(Debug)]
+pub struct Update<'g> {
+    pub(crate) name: &'g str,
+    pub(crate) sizes: Vec<usize>,
+    pub(crate) weight: State<'g, AnyShape>,
+    pub(crate) gradient: Tensor<'g, AnyShape>,
+    pub(crate) rate: Tensor<'g, ()>,
+    pub(crate) scale: Tensor<'g, ()>,
+    pub(crate) limit: Tensor<'g, ()>,
+}
+
+impl<'g> Update<'g> {
+    /// The builder of the update graph, inside the scope of the weight's name.
+    pub fn graph(&self) -> &'g GraphBuilder {
+        self.rate.graph()
+    }
+
+    /// The weight's name.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// The weight's sizes.
+    pub fn sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> State<'g, AnyShape> {
+        self.weight
+    }
+
+    /// Its gradient: over all micro-batches, clipped, and finite.
+    pub fn gradient(&self) -> Tensor<'g, AnyShape> {
+        let (gradient, scale, limit) = self.raw_gradient();
+        clipping::ScaleGradient.call(self.graph()).gradient(gradient).scale(scale).limit(limit).finish()
+    }
+
+    /// `(raw, scale, limit)`, where the [`gradient`](Self::gradient) is `clamp(raw × scale, -limit, limit)`. A kernel
+    /// that works this out as it reads saves a pass over memory.
+    pub fn raw_gradient(&self) -> (Tensor<'g, AnyShape>, Tensor<'g, ()>, Tensor<'g, ()>) {
+        (self.gradient, self.scale, self.limit)
+    }
+
+    /// The learning rate of this step, after the schedule.
+    pub fn rate(&self) -> Tensor<'g, ()> {
+        self.rate
+    }
+
+    /// Declares a state with the weight's sizes, which starts at zero. For any other, use [`GraphBuilder::state`].
+    #[track_caller]
+    pub fn state(&self, name: &str) -> State<'g, AnyShape> {
+        self.graph().state(name, self.sizes(), Init::zeros())
+    }
+
+    /// Calls a built-in optimizer's operator, with a new state in each slot of `states` that is wanted.
+    fn apply(&self, operator: impl Into<DynOperator>, states: &[(&str, bool)]) {
+        let graph = self.graph();
+        let _anonymous = graph.anonymously();
+        let count: State<'_, (), i64> = graph.typed_state("count", (), Init::zeros());
+        let mut call =
+            graph.apply(operator).bind("weight", self.weight).bind("count", count).bind("gradient", self.gradient);
+        for (slot, _) in states.iter().filter(|(_, wanted)| *wanted) {
+            call = call.bind(slot, self.state(slot));
+        }
+        call.bind("rate", self.rate).bind("scale", self.scale).bind("limit", self.limit).finish();
+    }
+}
+
+/// Declares the operator of a built-in optimizer, whose kernel is the optimizer itself: the slots that all have, and
+/// the `states` of its own.
+macro_rules! update_operator {
+    ($optimizer:ident, $call:ident, $name:literal, { $($states:tt)* }, |$this:ident, $slots:ident, $step:ident, $engine:ident| $body:expr) => {
+        #[crate::operator($optimizer, name = $name, rules, no_grad)]
+        pub struct $call<S: Shape> {
+            #[state]
+            weight: Tensor<S>,
+            /// How many updates this weight has had.
+            #[state]
+            count: Tensor<(), i64>,
+            $($states)*
+            #[input]
+            gradient: Tensor<S>,
+            #[input]
+            rate: Tensor<()>,
+            #[input]
+            scale: Tensor<()>,
+            #[input]
+            limit: Tensor<()>,
+        }
+
+        impl crate::task::Rules for $optimizer {
+            fn sizes(&self, _: crate::task::Sizes<Self>) -> crate::Result<()> {
+                self.check()
+            }
+        }
+
+        impl crate::task::Kernel for $optimizer {
+            type Op = Self;
+            type Device = crate::task::Cpu;
+
+            fn init(op: &Self, _: crate::task::Setup<Self>, _: &Self::Device) -> crate::Result<Self> {
+                Ok(*op)
+            }
+
+            fn forward(&mut self, mut $slots: crate::task::Forward<Self>, cpu: &Self::Device) -> crate::Result<()> {
+                let $step = super::next_step($slots.count.write(), [$slots.rate.read(), $slots.scale.read(), $slots.limit.read()]);
+                let ($this, $engine) = (&*self, &cpu.engine);
+                $body;
+                Ok(())
+            }
+        }
+    };
+}
+
+use update_operator;
+
+fn next_step(count: &mut [i64], [rate, scale, limit]: [&[f32]; 3]) -> Step {
+    count[0] = count[0].saturating_add(1).max(1);
+    Step { rate: rate[0], number: count[0].unsigned_abs(), scale: scale[0], limit: limit[0] }
+}
+
+/// Checks settings that must be finite and not negative, and others that must also be below 1.
+fn check_settings(amounts: &[(&str, f32)], shares: &[(&str, f32)]) -> Result<()> {
+    for (name, value) in amounts {
+        ensure!(
+            value.is_finite() && *value >= 0.0,
+            Setting,
+            "`{name}` is {value}, but must be finite and not negative"
+        );
+    }
+    for (name, value) in shares {
+        ensure!((0.0..1.0).contains(value), Setting, "`{name}` is {value}, but must be at least 0 and below 1");
+    }
+    Ok(())
+}
+
+/// A state that the settings need, which a caller of the bare operator may have left out.
+fn needed<'a>(state: Option<&'a mut [f32]>, slot: &str, is_needed: bool) -> Result<&'a mut [f32]> {
+    ensure!(state.is_some() || !is_needed, Binding, "these settings need the slot `{slot}`");
+    Ok(state.unwrap_or_default())
+}
+
+pub(crate) fn register(registry: &mut Registry) -> Result<()> {
+    registry
+        .register::<Sgd>()?
+        .register::<Adam>()?
+        .register::<AdamW>()?
+        .register::<RmsProp>()?
+        .register::<Adagrad>()?;
+    registry
+        .register::<clipping::GradientNorm>()?
+        .register::<clipping::ClipScale>()?
+        .register::<clipping::ScaleGradient>()?;
+    Ok(())
+}

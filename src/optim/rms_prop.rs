@@ -1,0 +1,82 @@
+//! RMSprop.
+
+use serde::{Deserialize, Serialize};
+use slotgrad_kernels::optimizer::{self, RmsPropState};
+
+use super::{Optimizer, Update, check_settings, needed, update_operator};
+use crate::Result;
+
+/// Divides the gradient by the root of the running mean of its square.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[must_use]
+pub struct RmsProp {
+    rate: f32,
+    alpha: f32,
+    eps: f32,
+    momentum: f32,
+    centered: bool,
+    weight_decay: f32,
+}
+
+impl RmsProp {
+    /// With an `alpha` of 0.99 and an `eps` of 1e-8.
+    pub fn new(rate: f32) -> Self {
+        Self { rate, alpha: 0.99, eps: 1e-8, momentum: 0.0, centered: false, weight_decay: 0.0 }
+    }
+
+    /// The share of the running means that each step keeps.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// What is added to the denominator.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// Steps along a velocity, of which each step keeps this share.
+    pub fn momentum(self, momentum: f32) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Whether to divide by the gradient's deviation rather than by its root mean square.
+    pub fn centered(self, centered: bool) -> Self {
+        Self { centered, ..self }
+    }
+
+    /// Adds this multiple of the weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f32) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    fn check(&self) -> Result<()> {
+        check_settings(
+            &[("eps", self.eps), ("momentum", self.momentum), ("weight_decay", self.weight_decay)],
+            &[("alpha", self.alpha)],
+        )
+    }
+}
+
+impl Optimizer for RmsProp {
+    fn rate(&self) -> f32 {
+        self.rate
+    }
+
+    fn update(&self, update: &Update<'_>) {
+        update.apply(*self, &[("square", true), ("mean", self.centered), ("velocity", self.momentum != 0.0)]);
+    }
+}
+
+update_operator!(
+    RmsProp,
+    RmsPropCall,
+    "rmsprop",
+    { #[state] square: Tensor<S>, #[state] mean: Option<Tensor<S>>, #[state] velocity: Option<Tensor<S>>, },
+    |this, t, step, engine| {
+        let RmsProp { alpha, eps, momentum, centered, weight_decay, .. } = *this;
+        let mean = needed(t.mean.write(), "mean", centered)?;
+        let velocity = needed(t.velocity.write(), "velocity", momentum != 0.0)?;
+        let kernel = optimizer::RmsProp { alpha, eps, momentum, centered, weight_decay };
+        kernel.update(engine, step, t.weight.write(), t.gradient.read(), RmsPropState { square: t.square.write(), mean, velocity })
+    }
+);

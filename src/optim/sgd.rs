@@ -1,0 +1,71 @@
+//! Stochastic gradient descent.
+
+use serde::{Deserialize, Serialize};
+use slotgrad_kernels::optimizer;
+
+use super::{Optimizer, Update, check_settings, needed, update_operator};
+use crate::Result;
+use crate::error::ensure;
+
+/// Stochastic gradient descent, with optional momentum.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[must_use]
+pub struct Sgd {
+    rate: f32,
+    momentum: f32,
+    dampening: f32,
+    nesterov: bool,
+    weight_decay: f32,
+}
+
+impl Sgd {
+    /// `weight -= rate × gradient`
+    pub fn new(rate: f32) -> Self {
+        Self { rate, momentum: 0.0, dampening: 0.0, nesterov: false, weight_decay: 0.0 }
+    }
+
+    /// Steps along a velocity, of which each step keeps this share.
+    pub fn momentum(self, momentum: f32) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// The share of the gradient that the velocity does not take up, after the first step.
+    pub fn dampening(self, dampening: f32) -> Self {
+        Self { dampening, ..self }
+    }
+
+    /// Whether to use Nesterov's momentum.
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
+    }
+
+    /// Adds this multiple of the weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f32) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    fn check(&self) -> Result<()> {
+        let has_velocity = self.momentum > 0.0 && self.dampening == 0.0;
+        ensure!(!self.nesterov || has_velocity, Setting, "`nesterov` needs a positive `momentum` and no `dampening`");
+        check_settings(
+            &[("momentum", self.momentum), ("dampening", self.dampening), ("weight_decay", self.weight_decay)],
+            &[],
+        )
+    }
+}
+
+impl Optimizer for Sgd {
+    fn rate(&self) -> f32 {
+        self.rate
+    }
+
+    fn update(&self, update: &Update<'_>) {
+        update.apply(*self, &[("velocity", self.momentum != 0.0)]);
+    }
+}
+
+update_operator!(Sgd, SgdCall, "sgd", { #[state] velocity: Option<Tensor<S>>, }, |this, t, step, engine| {
+    let Sgd { momentum, dampening, nesterov, weight_decay, .. } = *this;
+    let velocity = needed(t.velocity.write(), "velocity", momentum != 0.0)?;
+    optimizer::Sgd { momentum, dampening, nesterov, weight_decay }.update(engine, step, t.weight.write(), t.gradient.read(), velocity)
+});

@@ -1,0 +1,119 @@
+//! Chooses blocks to recompute, so that a step fits in a given memory at the least extra work.
+//!
+//! Forward is cut into runs that keep about equal amounts for backward, at places where little passes from one run to
+//! the next. Recomputing the first few runs lowers the peak at the start of backward; cutting finer lowers the peak
+//! within a run. Each candidate is really lowered, so its memory is exact.
+
+use super::program::Program;
+use super::recompute::Recomputation;
+use super::schedule::{Schedule, Work};
+use super::{Budget, Plan, arena, place, placement, schedule};
+use crate::Result;
+use crate::error::bail;
+use crate::task::Cpu;
+use crate::task::erased::Pass;
+
+/// The numbers of runs that are tried.
+const RUNS: [usize; 16] = [2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32, 48, 64, 128];
+
+struct Candidate {
+    /// The ends of the runs that are recomputed.
+    ends: Vec<usize>,
+    lower_bound: usize,
+    work: usize,
+}
+
+pub(super) fn fit(program: &Program<'_>, unchanged: Plan, budget: Budget, cpu: &Cpu) -> Result<Plan> {
+    let (kept, crossing) = profile(program);
+    let lower = |ends: &[usize]| {
+        let block =
+            |position: usize| Some(ends.partition_point(|&end| end <= position)).filter(|&run| run < ends.len());
+        schedule(program, &Recomputation::new(program, (0..program.nodes.len()).map(block).collect()), cpu)
+    };
+    let mut candidates = Vec::<Candidate>::new();
+    for runs in RUNS.into_iter().filter(|&runs| runs <= program.nodes.len() && !program.seeds.is_empty()) {
+        let ends = cuts(&kept, &crossing, runs);
+        // At most eight lengths for each number of runs, the longest always among them.
+        for count in (1..=ends.len()).rev().step_by(ends.len().div_ceil(8).max(1)) {
+            if !candidates.iter().any(|other| other.ends == ends[..count]) {
+                let lowered = lower(&ends[..count])?;
+                let lower_bound = arena::lower_bound(&placement::arena_blocks(&lowered).1);
+                candidates.push(Candidate {
+                    ends: ends[..count].to_vec(),
+                    lower_bound,
+                    work: replayed_bytes(&lowered),
+                });
+            }
+        }
+    }
+    // The cheapest that can fit come first. The rest follow by size, only to find the least budget that would do.
+    let limit = budget.total.saturating_sub(budget.taken);
+    candidates.sort_by_key(|candidate| (candidate.lower_bound.max(limit), candidate.work));
+    let mut least = unchanged.bytes();
+    for candidate in candidates {
+        if candidate.lower_bound >= least {
+            break;
+        }
+        let plan = place(program, lower(&candidate.ends)?)?;
+        if plan.bytes() <= limit {
+            return Ok(plan);
+        }
+        least = least.min(plan.bytes());
+    }
+    let (given, least) = (budget.total, least + budget.taken);
+    let mib = |bytes: usize| (bytes as f64 / f64::from(1 << 20) * 100.0).ceil() / 100.0;
+    bail!(
+        Memory,
+        "a step does not fit in the memory budget of {given} bytes ({} MiB): the least that it can is {least} bytes ({} MiB), \
+         so raise the budget or accumulate smaller batches",
+        mib(given),
+        mib(least)
+    )
+}
+
+/// For each place between nodes: the bytes that the nodes before it keep for backward, and those that cross it.
+fn profile(program: &Program<'_>) -> (Vec<usize>, Vec<usize>) {
+    let (needs_gradient, producers) = (program.needs_gradient(), program.producers());
+    let (mut is_kept, mut last_use) = (vec![false; program.types.len()], vec![0; program.types.len()]);
+    for (position, node) in program.nodes.iter().enumerate() {
+        let has_backward = node.outputs().any(|value| needs_gradient[value]);
+        for (slot, value) in node.bindings() {
+            is_kept[value] |= has_backward && node.keeps(slot, &needs_gradient);
+            last_use[value] = position;
+        }
+    }
+    let places = program.nodes.len() + 1;
+    let (mut kept, mut born, mut dead) = (vec![0; places], vec![0; places], vec![0; places]);
+    for (value, producer) in producers.iter().enumerate().filter_map(|(value, producer)| Some((value, (*producer)?))) {
+        let bytes = program.types[value].bytes();
+        kept[producer + 1] += if is_kept[value] { bytes } else { 0 };
+        born[producer + 1] += bytes;
+        dead[last_use[value] + 1] += bytes;
+    }
+    for place in 1..places {
+        kept[place] += kept[place - 1];
+        born[place] = born[place] + born[place - 1] - dead[place];
+    }
+    (kept, born)
+}
+
+/// The ends of all runs but the last: near equal shares of what is kept, where the least crosses.
+fn cuts(kept: &[usize], crossing: &[usize], runs: usize) -> Vec<usize> {
+    let share = kept[kept.len() - 1] / runs;
+    let cut = |run: usize| {
+        let target = run * share;
+        let near = kept.partition_point(|&bytes| bytes < target - share / 2).max(1)
+            ..kept.partition_point(|&bytes| bytes <= target + share / 2).min(kept.len() - 1);
+        near.min_by_key(|&place| (crossing[place], kept[place].abs_diff(target)))
+    };
+    let mut ends = Vec::from_iter((1..runs).filter_map(cut));
+    ends.dedup();
+    ends
+}
+
+/// The bytes that the replayed kernels touch, as a measure of their time.
+fn replayed_bytes(schedule: &Schedule) -> usize {
+    let replays =
+        schedule.tasks[schedule.backward..].iter().filter(|task| matches!(task.work, Work::Kernel(_, Pass::Forward)));
+    replays.flat_map(|task| task.uses()).map(|used| used.tensor.layout.count() * used.tensor.element.bytes()).sum()
+}

@@ -1,0 +1,311 @@
+//! Lowers the forward pass: makes each node's kernel, and gives it its tensors in the form that it asks for.
+//!
+//! A tensor stays in the layout in which it was made, and a view shares its input's buffer. Wherever a kernel needs
+//! another layout or element type, a copy is put before it, so a run of kernels that agree needs none.
+
+use std::collections::HashMap;
+
+use super::program::Program;
+use super::recompute::Recomputation;
+use super::schedule::{Operand, Owner, Schedule, Task, Tensor, Work};
+use super::{Optimization, Purpose, space};
+use crate::Result;
+use crate::error::ensure;
+use crate::graph::{Node, ValueId};
+use crate::task::erased::Pass;
+use crate::task::frame::Access;
+use crate::task::layout::{Layout, is_permutation};
+use crate::task::setup::{SetupFrame, SlotRequest};
+use crate::task::tensor_type::MAX_ELEMENTS;
+use crate::task::{Cpu, ElementType, Role, Slot, SlotSetup};
+
+/// The state of lowering, which the backward pass continues.
+pub(super) struct Lowering<'a> {
+    pub program: &'a Program<'a>,
+    pub recomputation: &'a Recomputation,
+    pub needs_gradient: Vec<bool>,
+    pub schedule: Schedule,
+    /// Where each value is after forward, and after its node has been replayed in backward.
+    pub values: Vec<Option<Tensor>>,
+    pub replayed_values: Vec<Option<Tensor>>,
+    /// For each node that is not a view.
+    pub instances: Vec<Option<Instance>>,
+    /// The copies made so far, by their source and layout.
+    conversions: HashMap<(Tensor, Layout), Tensor>,
+    /// The buffers before this one are sources or folded.
+    first_step_buffer: usize,
+}
+
+/// A node's kernel, and what it asked for.
+pub(super) struct Instance {
+    pub kernel: usize,
+    pub requests: Vec<SlotRequest>,
+    /// By slot: the stash of the latest run.
+    pub stashes: Vec<Option<Tensor>>,
+    /// For a node that may be replayed: its states as they were before forward.
+    snapshots: HashMap<ValueId, Tensor>,
+}
+
+/// Whether a node runs for the first time, or again in backward.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Run {
+    First,
+    Replay,
+}
+
+pub(super) fn lower<'a>(program: &'a Program<'a>, recomputation: &'a Recomputation, cpu: &Cpu) -> Result<Lowering<'a>> {
+    let (goal, count) = (program.goal, program.types.len());
+    let mut lowering = Lowering {
+        program,
+        recomputation,
+        needs_gradient: program.needs_gradient(),
+        schedule: Schedule::default(),
+        values: vec![None; count],
+        replayed_values: vec![None; count],
+        instances: program.nodes.iter().map(|_| None).collect(),
+        conversions: HashMap::new(),
+        first_step_buffer: 0,
+    };
+    for (index, source) in goal.graph.sources.iter().enumerate() {
+        let element = program.types[source.value].element();
+        lowering.values[source.value] =
+            Some(lowering.external(source.value, element, Purpose::Value, space::source(index)));
+    }
+    let constant = program.constant_nodes(&lowering.needs_gradient);
+    for folded in [true, false] {
+        lowering.schedule.forward = lowering.schedule.tasks.len();
+        lowering.first_step_buffer = lowering.schedule.buffers.len();
+        for (position, node) in program.nodes.iter().enumerate().filter(|(position, _)| constant[*position] == folded) {
+            if !node.operator.0.is_view() {
+                lowering.instantiate(position, cpu).map_err(|error| node.blame(error))?;
+            }
+            lowering.node(position, Run::First);
+        }
+    }
+    for (position, &value) in program.outputs.iter().enumerate() {
+        lowering.output(value, goal.external_outputs.then(|| space::given(goal.graph, position)));
+    }
+    lowering.schedule.backward = lowering.schedule.tasks.len();
+    Ok(lowering)
+}
+
+impl Lowering<'_> {
+    /// A row-major tensor with the sizes of `value`, which fills a space outside the arena.
+    pub fn external(&mut self, value: ValueId, element: ElementType, purpose: Purpose, space: usize) -> Tensor {
+        let layout = Layout::row_major(&self.program.types[value].sizes());
+        let tensor = self.schedule.allocate(element, layout, purpose, Owner::Value(value));
+        self.schedule.buffers[tensor.buffer].external = Some(space);
+        tensor
+    }
+
+    /// Where the first run of its node put `value`.
+    pub fn tensor(&self, value: ValueId) -> &Tensor {
+        self.values[value].as_ref().expect("a value is computed before it is used")
+    }
+
+    /// The tensor that the node at `position` reads for `value` in this run.
+    pub fn operand(&self, position: usize, value: ValueId, run: Run) -> Tensor {
+        let is_replayed = run == Run::Replay && self.recomputation.is_replayed_for(value, position);
+        self.replayed_values[value].as_ref().filter(|_| is_replayed).unwrap_or_else(|| self.tensor(value)).clone()
+    }
+
+    fn instantiate(&mut self, position: usize, cpu: &Cpu) -> Result<()> {
+        let node = &self.program.nodes[position];
+        let slots = node.signature().slots();
+        let request = |(slot, values): (&Slot, &Vec<ValueId>)| {
+            let setup = |&value: &ValueId| {
+                let tensor = &self.program.types[value];
+                let present = match slot.role().is_read() {
+                    true => self.tensor(value).layout.clone(),
+                    false => Layout::row_major(&tensor.sizes()),
+                };
+                let element = slot.element.seen_as(tensor.element());
+                // A converted tensor is dense, in the order that it had.
+                let present =
+                    if element == tensor.element() { present } else { Layout::dense(&present.sizes, &present.order()) };
+                SlotSetup::new(element, present, slot.has_gradient() && self.needs_gradient[value])
+            };
+            SlotRequest { tensors: values.iter().map(setup).collect(), ..SlotRequest::default() }
+        };
+        let mut requests = Vec::from_iter(slots.iter().zip(&node.slots).map(request));
+        let frame = SetupFrame { slots: requests.iter_mut(), mode: self.program.goal.mode };
+        self.schedule.kernels.push(node.operator.0.host_kernel(frame, cpu)?);
+        slots.iter().zip(&requests).try_for_each(|(slot, request)| check_request(slot, request))?;
+        let (kernel, stashes) = (self.schedule.kernels.len() - 1, vec![None; slots.len()]);
+        self.instances[position] = Some(Instance { kernel, requests, stashes, snapshots: HashMap::new() });
+        Ok(())
+    }
+
+    pub fn node(&mut self, position: usize, run: Run) {
+        let node = &self.program.nodes[position];
+        let outputs = match self.instances[position].take() {
+            None => self.view(position, node, run),
+            Some(mut instance) => {
+                let outputs = self.kernel(position, node, &mut instance, run);
+                self.instances[position] = Some(instance);
+                outputs
+            }
+        };
+        for (value, mut tensor) in node.outputs().zip(outputs) {
+            let (element, row_major) = (self.program.types[value].element(), Layout::row_major(&tensor.layout.sizes));
+            if !self.program.goal.allows(Optimization::Layout) {
+                if node.operator.0.is_view() || element != tensor.element || !tensor.layout.coincides(&row_major) {
+                    tensor = self.materialised(position, value, &tensor, row_major);
+                }
+            } else if element != tensor.element {
+                tensor = self.materialised(
+                    position,
+                    value,
+                    &tensor,
+                    Layout::dense(&row_major.sizes, &tensor.layout.order()),
+                );
+            }
+            *(if run == Run::First { &mut self.values[value] } else { &mut self.replayed_values[value] }) =
+                Some(tensor);
+        }
+    }
+
+    /// Copies `tensor` into a buffer of `value`'s own, with its element type.
+    fn materialised(&mut self, position: usize, value: ValueId, tensor: &Tensor, layout: Layout) -> Tensor {
+        let own =
+            self.schedule.allocate(self.program.types[value].element(), layout, Purpose::Value, Owner::Value(value));
+        self.schedule.copy(Some(position), tensor, &own, Access::Overwrite);
+        own
+    }
+
+    fn view(&mut self, position: usize, node: &Node, run: Run) -> Vec<Tensor> {
+        let types = &self.program.types;
+        let value = node.reads().next().expect("a view has an input");
+        let input = self.operand(position, value, run);
+        let output = |(index, output): (usize, ValueId)| {
+            let (view, sizes) =
+                (node.operator.0.view(&types[value], index).expect("it is a view"), types[output].sizes());
+            input.viewed(&view, &sizes).unwrap_or_else(|| {
+                let dense =
+                    self.conformed(Some(position), &input, input.element, Layout::row_major(&input.layout.sizes));
+                dense.viewed(&view, &sizes).expect("a row-major tensor can be given any shape")
+            })
+        };
+        node.outputs().enumerate().map(output).collect()
+    }
+
+    fn kernel(&mut self, position: usize, node: &Node, instance: &mut Instance, run: Run) -> Vec<Tensor> {
+        let (mut slots, mut outputs, mut write_backs) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, (slot, request)) in node.signature().slots().iter().zip(&instance.requests).enumerate() {
+            let mut operands = Vec::new();
+            if slot.role().is_hidden() {
+                let tensor = self.hidden(position, index, request.hidden.forward);
+                operands.push(Operand::of(&tensor, Access::Overwrite));
+                instance.stashes[index] = Some(tensor).filter(|_| slot.role() == Role::Stash);
+            }
+            for (&value, setup) in node.slots[index].iter().zip(&request.tensors).filter(|_| slot.role() != Role::Size)
+            {
+                operands.push(match slot.role() {
+                    Role::Output => {
+                        let tensor =
+                            self.schedule.allocate(setup.element, setup.layout(), Purpose::Value, Owner::Value(value));
+                        outputs.push(tensor.clone());
+                        Operand::of(&tensor, Access::Overwrite)
+                    }
+                    Role::State => {
+                        let state = self.state(position, value, &mut instance.snapshots, run);
+                        let mut seen = state.clone();
+                        if state.element != setup.element || !state.layout.coincides(&setup.layout()) {
+                            seen = self.schedule.converted(Some(position), &state, setup.element, setup.layout());
+                            write_backs.push((seen.clone(), state));
+                        }
+                        Operand::of(&seen, Access::Modify)
+                    }
+                    _ => {
+                        let tensor = self.operand(position, value, run);
+                        Operand::of(
+                            &self.conformed(Some(position), &tensor, setup.element, setup.layout()),
+                            Access::Read,
+                        )
+                    }
+                });
+            }
+            slots.push(operands);
+        }
+        self.schedule.tasks.push(Task {
+            node: Some(position),
+            work: Work::Kernel(instance.kernel, Pass::Forward),
+            slots,
+        });
+        write_backs.iter().for_each(|(seen, state)| self.schedule.copy(Some(position), seen, state, Access::Overwrite));
+        outputs
+    }
+
+    /// A replay must see the state that the first run saw, and must not change it again, so it runs on a snapshot.
+    fn state(&mut self, position: usize, value: ValueId, snapshots: &mut HashMap<ValueId, Tensor>, run: Run) -> Tensor {
+        if run == Run::Replay {
+            return snapshots[&value].clone();
+        }
+        let state = self.tensor(value).clone();
+        if self.recomputation.may_replay(position) {
+            snapshots
+                .insert(value, self.schedule.converted(Some(position), &state, state.element, state.layout.clone()));
+        }
+        state
+    }
+
+    /// A new scratch or stash for the slot at `index` of a node.
+    pub fn hidden(&mut self, node: usize, index: usize, count: usize) -> Tensor {
+        let slot = &self.program.nodes[node].signature().slots()[index];
+        let purpose = if slot.role() == Role::Stash { Purpose::Stash } else { Purpose::Scratch };
+        let element = slot.element.exact().expect("the macro gives hidden slots an exact type");
+        self.schedule.allocate(element, Layout::row_major(&[count]), purpose, Owner::Slot { node, slot: index })
+    }
+
+    /// `tensor` in the given form: itself if it has that form, or else a copy.
+    pub fn conformed(&mut self, node: Option<usize>, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
+        if tensor.element != element {
+            // Not remembered: keeping a widened copy for backward would undo the saving of a narrow type.
+            return self.schedule.converted(node, tensor, element, layout);
+        }
+        if tensor.layout.coincides(&layout) {
+            return Tensor { layout, ..*tensor };
+        }
+        // Nor is a repeated tensor remembered in full, or one in a block that is to keep nothing.
+        let is_kept =
+            tensor.layout.span() >= layout.count() && node.is_none_or(|node| !self.recomputation.is_in_block(node));
+        let key = (tensor.clone(), layout);
+        if let Some(known) = self.conversions.get(&key) {
+            return known.clone();
+        }
+        let copy = self.schedule.converted(node, tensor, element, key.1.clone());
+        if is_kept {
+            self.conversions.insert(key, copy.clone());
+        }
+        copy
+    }
+
+    /// Makes `value` readable after forward: row-major, in the arena or in the caller's `space`.
+    fn output(&mut self, value: ValueId, space: Option<usize>) {
+        let tensor = self.tensor(value).clone();
+        let layout = Layout::row_major(&tensor.layout.sizes);
+        let is_ready = tensor.buffer >= self.first_step_buffer
+            && self.schedule.buffers[tensor.buffer].external.is_none()
+            && tensor.layout.coincides(&layout)
+            && self.schedule.is_whole(&tensor);
+        let output = if is_ready { tensor } else { self.schedule.converted(None, &tensor, tensor.element, layout) };
+        self.schedule.buffers[output.buffer].external = space;
+        self.schedule.outputs.push(output);
+    }
+}
+
+fn check_request(slot: &Slot, request: &SlotRequest) -> Result<()> {
+    let name = slot.name();
+    let largest = request.hidden.forward.max(request.hidden.backward);
+    ensure!(largest <= MAX_ELEMENTS, Memory, "its kernel asks for {largest} elements in `{name}`, which is too many");
+    for SlotSetup { order, present, strided, .. } in &request.tensors {
+        let rank = present.sizes.len();
+        ensure!(
+            is_permutation(order, rank),
+            Kernel,
+            "the order {order:?} for `{name}` must list its {rank} axes once each"
+        );
+        ensure!(!strided || slot.role().is_read(), Kernel, "`{name}` is written, so it cannot `accept_strides`");
+    }
+    Ok(())
+}

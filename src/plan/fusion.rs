@@ -1,0 +1,113 @@
+//! Replaces pairs of neighbouring nodes with what their operators' rules offer.
+
+use super::program::Program;
+use crate::graph::{Node, ValueId};
+use crate::task::signature::Argument;
+use crate::task::{Fused, Member, Pair, Role, Value};
+
+pub(super) fn fuse(program: &mut Program<'_>) {
+    let needs_gradient = program.needs_gradient();
+    let mut uses = vec![0; program.types.len()];
+    let readers = program.nodes.iter().flat_map(Node::operands);
+    readers.chain(program.outputs.iter().chain(&program.seeds).copied()).for_each(|value| uses[value] += 1);
+    let (producers, constant) = (program.producers(), program.constant_nodes(&needs_gradient));
+    let nodes = std::mem::take(&mut program.nodes).into_iter().map(Some).collect();
+    let mut fuser = Fuser { program, nodes, producers, constant, uses, needs_gradient };
+    for second in 0..fuser.nodes.len() {
+        while let Some((first, fused)) = fuser.offer(second) {
+            fuser.replace(first, second, fused);
+        }
+    }
+    program.nodes = fuser.nodes.into_iter().flatten().collect();
+}
+
+struct Fuser<'a> {
+    program: &'a Program<'a>,
+    /// `None` where a node has been absorbed by a later one.
+    nodes: Vec<Option<Node>>,
+    producers: Vec<Option<usize>>,
+    constant: Vec<bool>,
+    uses: Vec<usize>,
+    needs_gradient: Vec<bool>,
+}
+
+impl Fuser<'_> {
+    /// A node that can absorb one of the producers of the node at `position`, and that producer's position.
+    fn offer(&self, position: usize) -> Option<(usize, Node)> {
+        let second = self.nodes[position].as_ref()?;
+        // The latest producer comes first: moving it keeps its inputs alive for the shortest time.
+        let mut links = Vec::from_iter(second.reads());
+        links.sort_by_key(|&link| std::cmp::Reverse(self.producers[link]));
+        links.into_iter().find_map(|link| {
+            let producer =
+                self.producers[link].filter(|&producer| self.constant[producer] == self.constant[position])?;
+            let first = self.nodes[producer].as_ref().filter(|first| self.can_move(first, second))?;
+            let member = |node| -> Member<'_> {
+                let node: &Node = node;
+                Member { operator: &node.operator, slots: &node.slots }
+            };
+            let pair = Pair {
+                first: member(first),
+                second: member(second),
+                link: Value(link),
+                mode: self.program.goal.mode,
+                types: &self.program.types,
+                needs_grad: &self.needs_gradient,
+            };
+            let mut offers = [first, second].into_iter().filter_map(|node| node.operator.0.fuse(&pair));
+            offers.find_map(|offer| self.accept(offer, first, second)).map(|fused| (producer, fused))
+        })
+    }
+
+    /// Whether `first` can run as late as `second`, and nothing else needs its outputs.
+    fn can_move(&self, first: &Node, second: &Node) -> bool {
+        let private = |value: ValueId| self.uses[value] == second.reads().filter(|&read| read == value).count();
+        let mut states = first.bindings().filter(|(slot, _)| slot.role() == Role::State);
+        first.block == second.block && first.outputs().all(private) && states.all(|(_, state)| self.uses[state] == 1)
+    }
+
+    /// The offered node, if it can stand for the pair.
+    fn accept(&self, offer: Fused, first: &Node, second: &Node) -> Option<Node> {
+        let signature = offer.operator.signature();
+        let mut slots = vec![Vec::new(); signature.slots().len()];
+        for (slot, values) in offer.slots {
+            slots[signature.position(slot)?].extend(values);
+        }
+        let random =
+            Vec::from_iter([first, second].into_iter().filter(|node| node.signature().takes(Argument::Random)));
+        let label = random.first().map_or(0, |node| node.label);
+        let origin = if first.origin.scope.is_empty() { &second.origin } else { &first.origin };
+        let node = Node { operator: offer.operator, slots, origin: origin.clone(), label, block: first.block };
+
+        let is_given = |(slot, value): (&crate::task::Slot, ValueId)| {
+            let kind = |role: Role| if role.is_read() { Role::Input } else { role };
+            let mut given = first.bindings().chain(second.bindings());
+            given.any(|(its, other)| other == value && kind(its.role()) == kind(slot.role()))
+                && !first.outputs().any(|link| link == value)
+        };
+        let keeps_outputs =
+            second.outputs().all(|value| self.uses[value] == 0 || node.outputs().any(|kept| kept == value));
+        let flows = |node: &Node, value| node.differentiable(|_| true).any(|other| other == value);
+        let keeps_gradients = [first, second].into_iter().all(|old| {
+            let mut needed = old.differentiable(|_| true).filter(|&value| self.needs_gradient[value]);
+            needed.all(|value| flows(&node, value) || first.outputs().any(|link| link == value))
+        });
+        if random.len() > 1 || !node.bindings().all(is_given) || !keeps_outputs || !keeps_gradients {
+            return None;
+        }
+        let types = &self.program.types;
+        let inferred = node.infer(|value| &types[value]).ok()?;
+        let same = |(value, new): (ValueId, &crate::task::TensorType)| types[value].sizes() == new.sizes();
+        let fits = node.has_outputs_like(&inferred, |value| &types[value])
+            && node.outputs().zip(inferred.iter().flatten()).all(same);
+        fits.then_some(node)
+    }
+
+    fn replace(&mut self, first: usize, second: usize, fused: Node) {
+        for old in [first, second].into_iter().filter_map(|position| self.nodes[position].take()).collect::<Vec<_>>() {
+            old.operands().for_each(|value| self.uses[value] -= 1);
+        }
+        fused.operands().for_each(|value| self.uses[value] += 1);
+        self.nodes[second] = Some(fused);
+    }
+}

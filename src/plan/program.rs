@@ -1,0 +1,111 @@
+//! The nodes that a goal needs, at its sizes, and which of their values need gradients.
+
+use super::{Goal, Optimization};
+use crate::Result;
+use crate::error::{ensure, listed};
+use crate::graph::{Definition, Node, SourceKind, ValueId};
+use crate::task::TensorType;
+use crate::task::signature::Argument;
+
+/// Passes replace nodes, but never add values: each keeps its id in the graph.
+pub(super) struct Program<'a> {
+    pub goal: &'a Goal<'a>,
+    /// Without the names of axes, which the graph has checked and which a pass need not preserve.
+    pub types: Vec<TensorType>,
+    pub nodes: Vec<Node>,
+    /// What stands for each of the goal's outputs and seeds.
+    pub outputs: Vec<ValueId>,
+    pub seeds: Vec<ValueId>,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(goal: &'a Goal<'a>) -> Result<Self> {
+        let graph = goal.graph;
+        let computable = graph.computable(goal.available);
+        // A node with no output is there for its state alone. It runs whenever it can.
+        let is_effect = |node: &Node| node.outputs().next().is_none() && node.operands().all(|value| computable[value]);
+        let mut roots = [goal.outputs, goal.seeds].concat();
+        check_inputs(goal, &roots, &computable)?;
+        roots.extend(graph.nodes.iter().filter(|node| is_effect(node)).flat_map(Node::operands));
+        if !goal.allows(Optimization::Pruning) {
+            // Changing state is part of a graph's meaning, so an unused node that would do so stays out.
+            let mut harmless = graph.ancestors(roots.iter().copied(), false);
+            graph.sources.iter().for_each(|source| harmless[source.value] = computable[source.value]);
+            for node in graph.nodes.iter().filter(|node| !node.has_state()) {
+                if node.reads().all(|value| harmless[value]) && node.operands().all(|value| computable[value]) {
+                    node.outputs().for_each(|value| harmless[value] = true);
+                    roots.extend(node.outputs());
+                }
+            }
+        }
+        let chosen = |sizes| {
+            let reached = graph.ancestors(roots.iter().copied(), sizes);
+            Vec::from_iter(graph.nodes.iter().map(|node| is_effect(node) || node.outputs().any(|value| reached[value])))
+        };
+        let mut types = graph.types_at(goal.variables, &chosen(true))?;
+        types.iter_mut().flat_map(|tensor| &mut tensor.axes).for_each(|axis| *axis = axis.size().into());
+        let nodes = graph.nodes.iter().zip(chosen(false)).filter(|(_, kept)| *kept).map(|(node, _)| node.clone());
+        Ok(Self { goal, types, nodes: nodes.collect(), outputs: goal.outputs.to_vec(), seeds: goal.seeds.to_vec() })
+    }
+
+    /// For each value, whether the plan computes its gradient: it must lie on a differentiable path from a source
+    /// whose gradient is wanted to a seed. Without pruning, the path may start at any source.
+    pub fn needs_gradient(&self) -> Vec<bool> {
+        let goal = self.goal;
+        let depends = goal
+            .graph
+            .depending(&self.nodes, |source| goal.differentiated[source] || !goal.allows(Optimization::Pruning));
+        let reaches = goal.graph.reaching(&self.nodes, &self.seeds);
+        depends.into_iter().zip(reaches).map(|(depends, reaches)| depends && reaches).collect()
+    }
+
+    /// For each value, the position of the node that computes it.
+    pub fn producers(&self) -> Vec<Option<usize>> {
+        let mut producers = vec![None; self.types.len()];
+        for (position, node) in self.nodes.iter().enumerate() {
+            node.outputs().for_each(|value| producers[value] = Some(position));
+        }
+        producers
+    }
+
+    /// For each node, whether it gives the same result in every step, and has no gradient to pass on.
+    pub fn constant_nodes(&self, needs_gradient: &[bool]) -> Vec<bool> {
+        let graph = self.goal.graph;
+        let is_literal =
+            |value| graph.source_of(value).is_some_and(|source| matches!(source.kind, SourceKind::Constant(_)));
+        let mut constant = Vec::from_iter((0..self.types.len()).map(is_literal));
+        let folds = |node: &Node| {
+            let folds = self.goal.allows(Optimization::ConstantFolding)
+                && is_pure(node)
+                && node.reads().all(|value| constant[value] && !needs_gradient[value]);
+            node.outputs().for_each(|value| constant[value] = folds);
+            folds
+        };
+        self.nodes.iter().map(folds).collect()
+    }
+
+    pub fn is_sizes(&self, value: ValueId) -> bool {
+        matches!(self.goal.graph.values[value].definition, Definition::Sizes(_))
+    }
+}
+
+/// Whether a node's outputs depend on nothing but its inputs and the plan's mode.
+pub(super) fn is_pure(node: &Node) -> bool {
+    !node.has_state() && !node.signature().takes(Argument::Random) && !node.signature().takes(Argument::StepCount)
+}
+
+fn check_inputs(goal: &Goal<'_>, roots: &[ValueId], computable: &[bool]) -> Result<()> {
+    if roots.iter().all(|&root| computable[root]) {
+        return Ok(());
+    }
+    let graph = goal.graph;
+    let needed = |sizes| {
+        let reached = graph.ancestors(roots.iter().copied(), sizes);
+        let missing =
+            graph.sources.iter().zip(goal.available).filter(|(source, there)| reached[source.value] && !**there);
+        Vec::from_iter(missing.map(|(source, _)| &source.name))
+    };
+    let missing = Some(needed(false)).filter(|missing| !missing.is_empty()).unwrap_or_else(|| needed(true));
+    ensure!(missing.is_empty(), Feed, "the feed lacks the input {}: add it with `with`", listed(&missing));
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! Decides which values backward computes again, rather than have forward keep them.
+
+use super::Optimization;
+use super::program::Program;
+use crate::graph::{Node, ValueId};
+
+/// A cheap value smaller than this is kept: it would save little, and fits in a core's cache.
+const SMALLEST_CHEAP_BYTES: usize = 256 << 10;
+
+pub(super) struct Recomputation {
+    /// For each node, its block. A block keeps only what comes into it.
+    blocks: Vec<Option<usize>>,
+    /// For each node, whether its readers get a replay of it. Its own backward needs none.
+    cheap: Vec<bool>,
+    producers: Vec<Option<usize>>,
+}
+
+impl Recomputation {
+    /// The blocks that the user marked.
+    pub fn marked(program: &Program<'_>) -> Self {
+        Self::new(program, program.nodes.iter().map(|node| node.block).collect())
+    }
+
+    pub fn new(program: &Program<'_>, mut blocks: Vec<Option<usize>>) -> Self {
+        let (needs_gradient, producers) = (program.needs_gradient(), program.producers());
+        for (block, constant) in blocks.iter_mut().zip(program.constant_nodes(&needs_gradient)) {
+            *block = block.filter(|_| !constant && !program.seeds.is_empty());
+        }
+        let mut read_in_backward = vec![false; program.types.len()];
+        for node in program.nodes.iter().rev() {
+            let has_backward = node.outputs().any(|value| needs_gradient[value]);
+            let is_read_through = node.operator.0.is_view() && node.outputs().any(|value| read_in_backward[value]);
+            for (slot, value) in node.bindings().filter(|(slot, _)| slot.role().is_read()) {
+                read_in_backward[value] |= is_read_through || (has_backward && node.keeps(slot, &needs_gradient));
+            }
+        }
+        let mut cheap = vec![false; program.nodes.len()];
+        for (position, node) in program.nodes.iter().enumerate().filter(|(position, _)| blocks[*position].is_none()) {
+            cheap[position] = if node.operator.0.is_view() {
+                node.reads().any(|value| producers[value].is_some_and(|producer| cheap[producer]))
+            } else {
+                program.goal.allows(Optimization::CheapRecomputation)
+                    && node.outputs().any(|value| read_in_backward[value] && !program.outputs.contains(&value))
+                    && costs_no_memory(program, node, &needs_gradient)
+            };
+        }
+        Self { blocks, cheap, producers }
+    }
+
+    pub fn is_in_block(&self, node: usize) -> bool {
+        self.blocks[node].is_some()
+    }
+
+    pub fn may_replay(&self, node: usize) -> bool {
+        self.is_in_block(node) || self.cheap[node]
+    }
+
+    /// Whether, in backward, the node `reader` gets `value` from a replay of its producer.
+    pub fn is_replayed_for(&self, value: ValueId, reader: usize) -> bool {
+        self.producers[value].is_some_and(|producer| {
+            self.cheap[producer] || (self.is_in_block(producer) && self.blocks[producer] == self.blocks[reader])
+        })
+    }
+}
+
+/// Whether `node` is cheap, large enough to matter, and can be replayed from what its own backward keeps anyway.
+fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) -> bool {
+    let is_kept = |(slot, value): (&crate::task::Slot, ValueId)| match slot.role() {
+        crate::task::Role::Output => !node.keeps(slot, needs_gradient),
+        role => !role.is_read() || node.keeps(slot, needs_gradient) || program.goal.graph.source_of(value).is_some(),
+    };
+    node.operator.0.is_cheap()
+        && node.outputs().any(|value| needs_gradient[value] && program.types[value].bytes() >= SMALLEST_CHEAP_BYTES)
+        && node.bindings().all(is_kept)
+}

@@ -1,0 +1,125 @@
+//! Lets two buffers be one: a copy and its source, or a result and the operand that it may replace.
+
+use super::schedule::{Lifetime, Schedule, Tensor, Use, Work};
+use crate::graph::Node;
+use crate::task::erased::Pass;
+use crate::task::frame::Access;
+use crate::task::signature::Flag;
+
+/// Buffers that have been merged, and when each group is used.
+struct Groups {
+    /// A merged buffer points at the older one that it joined, which is never merged itself afterwards.
+    leader: Vec<usize>,
+    lifetimes: Vec<Option<Lifetime>>,
+    /// The times at which each group is written, latest first.
+    writes: Vec<Vec<usize>>,
+}
+
+pub(super) fn share(schedule: &mut Schedule, nodes: &[Node]) {
+    // Copies go first, since a kernel that works in place writes where two buffers might else have stayed equal.
+    merge_each(schedule, drop_copy);
+    merge_each(schedule, |schedule, groups, time| work_in_place(schedule, groups, time, nodes));
+}
+
+fn merge_each(schedule: &mut Schedule, visit: impl Fn(&mut Schedule, &mut Groups, usize)) {
+    let mut writes = vec![Vec::new(); schedule.buffers.len()];
+    for (time, task) in schedule.tasks.iter().enumerate().rev() {
+        task.uses().filter(|used| used.access != Access::Read).for_each(|used| writes[used.tensor.buffer].push(time));
+    }
+    let mut groups = Groups { leader: (0..schedule.buffers.len()).collect(), lifetimes: schedule.lifetimes(), writes };
+    for time in 0..schedule.tasks.len() {
+        let rename = |schedule: &mut Schedule, groups: &Groups| {
+            schedule.tasks[time].uses_mut().for_each(|used| used.tensor.buffer = groups.leader[used.tensor.buffer]);
+        };
+        rename(schedule, &groups);
+        visit(schedule, &mut groups, time);
+        rename(schedule, &groups);
+    }
+    schedule.outputs.iter_mut().for_each(|output| output.buffer = groups.leader[output.buffer]);
+}
+
+impl Groups {
+    fn last(&self, buffer: usize) -> usize {
+        self.lifetimes[buffer].map_or(0, |lifetime| lifetime.last)
+    }
+
+    fn next_write(&mut self, buffer: usize, time: usize) -> usize {
+        let writes = &mut self.writes[buffer];
+        writes.truncate(writes.partition_point(|&write| write > time));
+        writes.last().copied().unwrap_or(usize::MAX)
+    }
+
+    /// Whether `new`, first written at `time`, has the very form of `old`, and both are the arena's to place.
+    fn are_alike(&self, schedule: &Schedule, old: &Tensor, new: &Use, time: usize) -> bool {
+        let is_free = |tensor: &Tensor| {
+            let born = self.lifetimes[tensor.buffer].map_or(0, |lifetime| lifetime.first);
+            schedule.buffers[tensor.buffer].external.is_none()
+                && schedule.is_whole(tensor)
+                && born >= schedule.forward
+                && !schedule.transient_gradients.iter().any(|(_, _, gradient)| gradient.buffer == tensor.buffer)
+        };
+        new.access == Access::Overwrite
+            && self.lifetimes[new.tensor.buffer].is_some_and(|lifetime| lifetime.first == time)
+            && old.element == new.tensor.element
+            && old.layout.coincides(&new.tensor.layout)
+            && is_free(old)
+            && is_free(&new.tensor)
+    }
+
+    /// At most one of the two is written later, since neither may be written while the other is live.
+    fn merge(&mut self, old: usize, new: usize, time: usize) {
+        self.leader[new] = old;
+        let last = self.last(old).max(self.last(new));
+        self.lifetimes[old] = self.lifetimes[old].map(|lifetime| Lifetime { last, ..lifetime });
+        if self.next_write(new, time) != usize::MAX {
+            self.writes.swap(old, new);
+        }
+    }
+}
+
+/// A plain copy is needless if neither side changes while the other is still to be read.
+fn drop_copy(schedule: &mut Schedule, groups: &mut Groups, time: usize) {
+    let task = &schedule.tasks[time];
+    let (Work::Copy, Some(from), Some(to)) = (task.work, task.uses().next(), task.uses().nth(1)) else { return };
+    let (old, new) = (from.tensor.buffer, to.tensor.buffer);
+    if groups.are_alike(schedule, &from.tensor, to, time)
+        && groups.next_write(old, time) > groups.last(new)
+        && groups.next_write(new, time) > groups.last(old)
+    {
+        groups.merge(old, new, time);
+        schedule.tasks[time].work = Work::Nothing;
+        schedule.tasks[time].slots.clear();
+    }
+}
+
+/// An `in_place` output takes over its input, and a `grad_in_place` input's gradient that of the output, if this task
+/// is the last to read it.
+fn work_in_place(schedule: &mut Schedule, groups: &mut Groups, time: usize, nodes: &[Node]) {
+    let (Work::Kernel(_, pass), Some(node)) = (schedule.tasks[time].work, schedule.tasks[time].node) else { return };
+    let signature = nodes[node].signature();
+    for (output, flag) in
+        signature.slots().iter().enumerate().flat_map(|(index, slot)| slot.flags.iter().map(move |flag| (index, flag)))
+    {
+        let (from, to) = match (flag, pass) {
+            (Flag::InPlace(input), Pass::Forward) => (signature.position(input), Some(output)),
+            (Flag::GradInPlace(input), Pass::Backward) => (Some(output), signature.position(input)),
+            _ => continue,
+        };
+        let (Some(from), Some(to)) = (from, to) else { continue };
+        let task = &schedule.tasks[time];
+        let part = |slot: usize| {
+            if pass == Pass::Forward { &task.slots[slot][0].value } else { &task.slots[slot][0].gradient }
+        };
+        let (Some(old), Some(new)) = (part(from), part(to)) else { continue };
+        let (buffer, replacement) = (old.tensor.buffer, new.tensor.buffer);
+        let is_sole_use = task.uses().filter(|used| used.tensor.buffer == buffer).count() == 1;
+        if is_sole_use && groups.last(buffer) == time && groups.are_alike(schedule, &old.tensor, new, time) {
+            let replaced = Some(Use { tensor: new.tensor.clone(), access: Access::Replace });
+            groups.merge(buffer, replacement, time);
+            for (slot, used) in [(from, None), (to, replaced)] {
+                let operand = &mut schedule.tasks[time].slots[slot][0];
+                *(if pass == Pass::Forward { &mut operand.value } else { &mut operand.gradient }) = used;
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Tasks in their order, over buffers that have no address yet.
+
+use super::Purpose;
+use crate::graph::ValueId;
+use crate::task::ElementType;
+use crate::task::erased::{AnyKernel, Pass};
+use crate::task::frame::Access;
+use crate::task::layout::Layout;
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    pub buffers: Vec<Buffer>,
+    pub tasks: Vec<Task>,
+    pub kernels: Vec<Box<dyn AnyKernel>>,
+    /// Where forward and backward begin. The tasks before forward are folded: they run once.
+    pub forward: usize,
+    pub backward: usize,
+    /// These stay whole until the end.
+    pub outputs: Vec<Tensor>,
+    /// Each source whose gradient lives in the arena, its value and that gradient.
+    pub transient_gradients: Vec<(usize, Tensor, Tensor)>,
+}
+
+pub(super) struct Buffer {
+    pub bytes: usize,
+    /// The space outside the arena that this is, if it is one.
+    pub external: Option<usize>,
+    pub purpose: Purpose,
+    pub owner: Owner,
+}
+
+/// What a buffer is named after.
+#[derive(Clone, Copy)]
+pub(super) enum Owner {
+    Value(ValueId),
+    Slot { node: usize, slot: usize },
+}
+
+/// Elements in a buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tensor {
+    pub buffer: usize,
+    /// In elements.
+    pub offset: usize,
+    pub element: ElementType,
+    pub layout: Layout,
+}
+
+pub(super) struct Task {
+    pub node: Option<usize>,
+    pub work: Work,
+    pub slots: Vec<Vec<Operand>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Work {
+    Kernel(usize, Pass),
+    Copy,
+    Zero,
+    /// A copy that in-place reuse has made needless.
+    Nothing,
+}
+
+pub(super) struct Operand {
+    pub element: ElementType,
+    pub sizes: Vec<usize>,
+    pub value: Option<Use>,
+    pub gradient: Option<Use>,
+}
+
+#[derive(Clone)]
+pub(super) struct Use {
+    pub tensor: Tensor,
+    pub access: Access,
+}
+
+/// The first and the last task that use a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lifetime {
+    pub first: usize,
+    pub last: usize,
+}
+
+impl Schedule {
+    /// A new tensor that fills a buffer of its own.
+    pub fn allocate(&mut self, element: ElementType, layout: Layout, purpose: Purpose, owner: Owner) -> Tensor {
+        self.buffers.push(Buffer { bytes: layout.count() * element.bytes(), external: None, purpose, owner });
+        Tensor { buffer: self.buffers.len() - 1, offset: 0, element, layout }
+    }
+
+    /// A new tensor for what `tensor` holds, or will hold, in another form.
+    pub fn allocate_like(&mut self, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
+        let Buffer { purpose, owner, .. } = self.buffers[tensor.buffer];
+        self.allocate(element, layout, purpose, owner)
+    }
+
+    pub fn copy(&mut self, node: Option<usize>, from: &Tensor, to: &Tensor, access: Access) {
+        let slots = vec![vec![Operand::of(from, Access::Read)], vec![Operand::of(to, access)]];
+        self.tasks.push(Task { node, work: Work::Copy, slots });
+    }
+
+    /// Copies `tensor` into a new one.
+    pub fn converted(&mut self, node: Option<usize>, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
+        let copy = self.allocate_like(tensor, element, layout);
+        self.copy(node, tensor, &copy, Access::Overwrite);
+        copy
+    }
+
+    /// Sets `tensor` to zero if `access` is that of its first writer.
+    pub fn zero(&mut self, node: Option<usize>, tensor: &Tensor, access: Access) {
+        if access != Access::Modify {
+            self.tasks.push(Task { node, work: Work::Zero, slots: vec![vec![Operand::of(tensor, access)]] });
+        }
+    }
+
+    /// Whether `tensor` has each element of its buffer once.
+    pub fn is_whole(&self, tensor: &Tensor) -> bool {
+        let Tensor { buffer, offset, element, layout } = tensor;
+        *offset == 0 && layout.count() * element.bytes() == self.buffers[*buffer].bytes && layout.is_dense()
+    }
+
+    /// For each buffer, when it is live. `None` for one that no task uses.
+    pub fn lifetimes(&self) -> Vec<Option<Lifetime>> {
+        let mut lifetimes = vec![None::<Lifetime>; self.buffers.len()];
+        let extend = |lifetime: &mut Option<Lifetime>, time: usize| {
+            let lifetime = lifetime.get_or_insert(Lifetime { first: time, last: time });
+            lifetime.last = lifetime.last.max(time);
+        };
+        for (time, task) in self.tasks.iter().enumerate() {
+            task.uses().for_each(|used| extend(&mut lifetimes[used.tensor.buffer], time));
+        }
+        self.outputs.iter().for_each(|output| extend(&mut lifetimes[output.buffer], self.tasks.len()));
+        // A weight is updated only when its gradient is whole and no task is left that reads the weight.
+        for (_, value, gradient) in &self.transient_gradients {
+            let last_read = lifetimes[value.buffer].map_or(0, |lifetime| lifetime.last.min(self.tasks.len() - 1));
+            extend(&mut lifetimes[gradient.buffer], last_read);
+        }
+        lifetimes
+    }
+}
+
+impl Task {
+    pub fn uses(&self) -> impl Iterator<Item = &Use> {
+        self.slots.iter().flatten().flat_map(|operand| operand.value.iter().chain(&operand.gradient))
+    }
+
+    pub fn uses_mut(&mut self) -> impl Iterator<Item = &mut Use> {
+        self.slots.iter_mut().flatten().flat_map(|operand| operand.value.iter_mut().chain(&mut operand.gradient))
+    }
+}
+
+impl Operand {
+    pub fn of(tensor: &Tensor, access: Access) -> Self {
+        let value = Some(Use { tensor: tensor.clone(), access });
+        Self { element: tensor.element, sizes: tensor.layout.sizes.clone(), value, gradient: None }
+    }
+}
+
+impl Tensor {
+    /// The same buffer seen through `view`, unless that needs a copy.
+    pub fn viewed(&self, view: &crate::task::View, sizes: &[usize]) -> Option<Self> {
+        let (layout, offset) = self.layout.viewed(view, sizes)?;
+        Some(Self { layout, offset: self.offset + offset, ..*self })
+    }
+}

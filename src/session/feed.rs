@@ -1,0 +1,176 @@
+//! The data of one batch, and the sizes that it gives the variable axes.
+
+use smallvec::SmallVec;
+
+use crate::error::{bail, ensure, listed};
+use crate::graph::keys::Key;
+use crate::graph::{GraphData, SizeRef, Source, SourceKind};
+use crate::task::tensor_type::Axes;
+use crate::{Axis, Element, Float, Input, Output, Result};
+
+/// The data of one batch: a borrowed slice for each input, in row-major order. Nothing is copied.
+///
+/// The size of a variable axis follows from the lengths. Where they leave it open, as for an input with two variable
+/// axes, [`size`](Self::size) states it.
+#[derive(Clone, Debug, Default)]
+pub struct Feed<'f> {
+    pub(super) entries: Entries<'f>,
+    sizes: SmallVec<[(&'static str, usize); 2]>,
+}
+
+/// The gradients of the outputs, from which a gradient session's backward starts.
+#[derive(Clone, Debug, Default)]
+pub struct Seeds<'f>(pub(super) Entries<'f>);
+
+/// Up to eight take no allocation.
+pub(super) type Entries<'f> = SmallVec<[(Key, &'f [u8]); 8]>;
+
+/// The type `E` itself. It is a trait so that data of another type gets a message of its own.
+#[diagnostic::on_unimplemented(
+    message = "this input holds `{E}`, but the data is a slice of `{Self}`",
+    label = "data of the wrong element type",
+    note = "convert the data, or declare the input with `input` for `f32` and `index_input` for `i64`"
+)]
+pub trait DataFor<E>: Element {}
+
+#[diagnostic::do_not_recommend]
+impl<E: Element> DataFor<E> for E {}
+
+impl<'f> Feed<'f> {
+    /// A feed with no data yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the data of `input`.
+    #[must_use]
+    pub fn with<E, T: DataFor<E>>(mut self, input: Input<E>, data: &'f [T]) -> Self {
+        self.entries.push((input.0, T::to_bytes(data)));
+        self
+    }
+
+    /// States the size of a variable axis.
+    #[must_use]
+    pub fn size<A: Axis>(mut self, _axis: A, size: usize) -> Self {
+        self.sizes.push((A::NAME, size));
+        self
+    }
+
+    /// Checks the data against the graph. Finds which sources are there, and the size of each variable: its largest
+    /// if no input that is fed has it.
+    pub(super) fn resolve(
+        &self,
+        graph: &GraphData,
+        available: &mut Vec<bool>,
+        variables: &mut Vec<usize>,
+    ) -> Result<()> {
+        available.clear();
+        available.extend(graph.sources.iter().map(|source| !matches!(source.kind, SourceKind::Input)));
+        for (key, _) in &self.entries {
+            let index = key.within(graph, "input")?;
+            let name = &graph.sources[index].name;
+            ensure!(!std::mem::replace(&mut available[index], true), Feed, "the input `{name}` is fed twice: keep one");
+        }
+        variables.clear();
+        variables.resize(graph.variables.len(), UNKNOWN);
+        for &(name, size) in &self.sizes {
+            let Some(index) = graph.variables.iter().position(|variable| variable.name == name) else {
+                let known = listed(graph.variables.iter().map(|variable| &variable.name));
+                bail!(Feed, "the feed gives a size for {name}, which is no variable axis: those are {known}")
+            };
+            let max = graph.variables[index].max;
+            ensure!(size <= max, Feed, "the feed gives {name}={size}, but the graph allows {name} up to {max}");
+            variables[index] = size;
+        }
+        let inputs = || self.entries.iter().map(|(key, bytes)| FedInput::new(graph, &graph.sources[key.index], bytes));
+        // An input with two unknown axes may become solvable once another input has settled one of them.
+        for _ in 0..graph.variables.len() {
+            inputs().try_for_each(|input| input.solve(variables))?;
+        }
+        inputs().try_for_each(|input| input.check(variables))?;
+        for (size, variable) in variables.iter_mut().zip(&graph.variables).filter(|(size, _)| **size == UNKNOWN) {
+            *size = variable.max;
+        }
+        Ok(())
+    }
+}
+
+const UNKNOWN: usize = usize::MAX;
+
+struct FedInput<'a> {
+    graph: &'a GraphData,
+    source: &'a Source,
+    /// The number of elements that were fed.
+    count: usize,
+}
+
+impl<'a> FedInput<'a> {
+    fn new(graph: &'a GraphData, source: &'a Source, bytes: &[u8]) -> Self {
+        Self { graph, source, count: bytes.len() / graph.type_of(source).element().bytes() }
+    }
+
+    fn sizes(&self, variables: &[usize]) -> impl Iterator<Item = usize> {
+        self.source.sizes.iter().zip(self.graph.type_of(self.source).axes()).map(|(size, largest)| match size {
+            SizeRef::Variable(variable) => variables[*variable],
+            _ => largest.size(),
+        })
+    }
+
+    /// Settles the input's variable, if it has just one that is unknown.
+    fn solve(&self, variables: &mut [usize]) -> Result<()> {
+        let mut unknown = self.source.variables().filter(|&variable| variables[variable] == UNKNOWN);
+        let (Some(variable), None) = (unknown.next(), unknown.next()) else { return Ok(()) };
+        let each: usize = self.sizes(variables).filter(|&size| size != UNKNOWN).product();
+        let Some(size) = self.count.checked_div(each) else { return Ok(()) };
+        let (input, count) = (&self.source.name, self.count);
+        let (axis, max) = (&self.graph.variables[variable].name, self.graph.variables[variable].max);
+        ensure!(
+            size * each == count,
+            Feed,
+            "the input `{input}` has {each} values for each {axis}, but was fed {count}, which is no multiple"
+        );
+        ensure!(
+            size <= max,
+            Feed,
+            "the input `{input}` was fed {axis}={size}, but the graph allows {axis} up to {max}: feed less, or raise `up_to`"
+        );
+        variables[variable] = size;
+        Ok(())
+    }
+
+    fn check(&self, variables: &mut [usize]) -> Result<()> {
+        let (input, count, largest) = (&self.source.name, self.count, self.graph.type_of(self.source));
+        if let Some(open) = self.source.variables().find(|&variable| variables[variable] == UNKNOWN) {
+            let axis = &self.graph.variables[open].name;
+            ensure!(
+                count == largest.count(),
+                Feed,
+                "{count} values for `{input}` leave {axis} open: add `.size({axis}, n)` to the feed"
+            );
+            for variable in self.source.variables() {
+                variables[variable] = variables[variable].min(self.graph.variables[variable].max);
+            }
+        }
+        let needed: usize = self.sizes(variables).product();
+        if needed != count {
+            let axes =
+                Vec::from_iter(largest.axes().iter().zip(self.sizes(variables)).map(|(axis, size)| axis.resized(size)));
+            bail!(Feed, "the input `{input}` needs {needed} values, for {}, but was fed {count}", Axes(&axes));
+        }
+        Ok(())
+    }
+}
+
+impl<'f> Seeds<'f> {
+    /// No seeds yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the gradient of `output`, in row-major order.
+    #[must_use]
+    pub fn with<S, E: Float>(mut self, output: Output<S, E>, gradient: &'f [f32]) -> Self {
+        self.0.push((output.0, bytemuck::cast_slice(gradient)));
+        self
+    }
+}

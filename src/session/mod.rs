@@ -1,0 +1,222 @@
+//! Sessions: a graph, its weights and a device, stepped in an order that the compiler checks.
+
+mod core;
+pub(crate) mod feed;
+mod loss;
+mod memory;
+mod options;
+pub mod phase;
+mod runner;
+mod step;
+mod trainer;
+mod updater;
+mod weights;
+
+use std::fmt;
+use std::marker::PhantomData;
+
+pub use feed::{Feed, Seeds};
+pub use memory::{MemoryReport, PlannedTensor};
+pub use options::SessionBuilder;
+use phase::rule::{HasSteps, Optimizes, SessionBackward, SessionUpdate};
+use phase::{Evaluated, Inference, Kind, Training};
+pub use step::{Report, Step, Values};
+pub use weights::Weights;
+
+use crate::error::ensure;
+use crate::graph::keys::Key;
+use crate::optim::Schedule;
+use crate::{Device, Element, Graph, Number, Output, Result};
+
+/// Runs a graph on a device. `K` is what the session is for: training unless it says otherwise.
+///
+/// Make one with [`Session::builder`], [`Session::gradient`] or [`Session::inference`]. It plans and allocates when it
+/// is built; after that a step allocates nothing, except to plan for sizes that it has not seen.
+pub struct Session<K = Training> {
+    pub(crate) core: Box<core::Core>,
+    kind: PhantomData<K>,
+}
+
+impl<K: Kind> Session<K> {
+    /// Starts a step: runs the graph on `feed`, and keeps what backward needs.
+    pub fn forward<'s, 'f>(&'s mut self, feed: &Feed<'f>) -> Result<Step<'s, 'f, K::Forwarded>>
+    where
+        K: HasSteps,
+    {
+        self.core.begin(feed)?;
+        Ok(Step::new(&mut self.core, feed.clone()))
+    }
+
+    /// Computes `outputs`, which is one output, a tuple or a slice, in evaluation mode. Only what they depend on runs,
+    /// and only that needs feeding.
+    pub fn evaluate(&mut self, feed: &Feed<'_>, outputs: impl Outputs) -> Result<Step<'_, 'static, Evaluated>> {
+        self.core.evaluate(feed, outputs.keys(), None)?;
+        Ok(Step::new(&mut self.core, Feed::new()))
+    }
+
+    /// [`evaluate`](Self::evaluate) for one output, whose values it gives at once.
+    pub fn predict<S, E: Element>(&mut self, feed: &Feed<'_>, output: Output<S, E>) -> Result<Values<'_, E>> {
+        self.core.evaluate(feed, [output.0], None)?;
+        Values::read(&self.core, output.0)
+    }
+
+    /// [`predict`](Self::predict) into the caller's buffer, which the last kernel writes directly.
+    pub fn predict_into<S, E: Number>(
+        &mut self,
+        feed: &Feed<'_>,
+        output: Output<S, E>,
+        values: &mut [E],
+    ) -> Result<()> {
+        self.core.evaluate(feed, [output.0], Some(E::to_bytes_mut(values)))
+    }
+
+    /// The weights and states, to read them or to share them with another session.
+    pub fn weights(&self) -> &Weights {
+        &self.core.runner.weights
+    }
+
+    /// Replaces the values of a weight or a state, given in row-major order.
+    pub fn set_weight(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        self.weights().set(name, values)
+    }
+
+    /// Freezes the weight of this name, or all in the scope of this name, and frees their gradients and optimizer state.
+    pub fn freeze(&mut self, prefix: &str) -> Result<()>
+    where
+        K: HasSteps,
+    {
+        self.core.set_frozen(prefix, true)
+    }
+
+    /// Undoes [`freeze`](Self::freeze). The optimizer starts afresh for these weights, and goes on for the others.
+    pub fn unfreeze(&mut self, prefix: &str) -> Result<()>
+    where
+        K: HasSteps,
+    {
+        self.core.set_frozen(prefix, false)
+    }
+
+    /// Changes the rate of the default optimizer. The schedule still multiplies it, and no plan is made again.
+    pub fn set_rate(&mut self, rate: f32) -> Result<()>
+    where
+        K: Optimizes,
+    {
+        self.set_group_rate(0, rate)
+    }
+
+    /// [`set_rate`](Self::set_rate) for a [group](SessionBuilder::group). The default optimizer is number 0.
+    pub fn set_group_rate(&mut self, group: usize, rate: f32) -> Result<()>
+    where
+        K: Optimizes,
+    {
+        let groups = &mut self.core.trainer().groups;
+        ensure!(group < groups.len(), Setting, "there is no optimizer group {group}: the last is {}", groups.len() - 1);
+        trainer::check_rate(rate).map(|()| groups[group].rate = rate)
+    }
+
+    /// Replaces the schedule. It sees the steps counted from the session's first.
+    pub fn set_schedule(&mut self, schedule: Schedule)
+    where
+        K: Optimizes,
+    {
+        self.core.trainer().schedule = schedule;
+    }
+
+    /// How many steps have been completed.
+    pub fn steps(&self) -> u64 {
+        self.core.step
+    }
+
+    /// The graph.
+    pub fn graph(&self) -> &Graph {
+        &self.core.runner.graph
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        &self.core.runner.settings.device
+    }
+
+    /// The memory of a step at the largest sizes.
+    pub fn memory_report(&self) -> &MemoryReport {
+        self.core.report.as_ref().expect("a session has been planned")
+    }
+
+    #[doc(hidden)]
+    pub fn backward<'s>(&'s mut self) -> Result<Step<'s, 'static, phase::Backwarded>>
+    where
+        &'s mut Self: SessionBackward,
+    {
+        unreachable!("nothing meets the bound")
+    }
+
+    #[doc(hidden)]
+    pub fn update<'s>(&'s mut self) -> Result<Report>
+    where
+        &'s mut Self: SessionUpdate,
+    {
+        unreachable!("nothing meets the bound")
+    }
+}
+
+impl Session<Inference> {
+    /// Forgets what earlier calls did to the states, such as a key-value cache, which an inference session carries
+    /// from one call to the next.
+    pub fn reset_state(&mut self) {
+        let weights = self.weights().clone();
+        self.core.runner.load_states(&weights.read(), true);
+    }
+}
+
+impl<K> fmt::Debug for Session<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Session");
+        fields
+            .field("device", &self.core.runner.settings.device)
+            .field("steps", &self.core.step)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The outputs that [`Session::evaluate`] is asked for: one, a tuple of up to six, or a slice.
+#[diagnostic::on_unimplemented(
+    message = "`evaluate` takes the keys of outputs, but this is a `{Self}`",
+    note = "call `output()` on a tensor before `build()`, and pass that key, or a tuple of such keys"
+)]
+pub trait Outputs: sealed::Keys {}
+
+mod sealed {
+    pub trait Keys {
+        fn keys(self) -> impl IntoIterator<Item = super::Key>;
+    }
+}
+
+macro_rules! outputs {
+    ($([$($generics:tt)*] $type:ty, |$this:ident| $keys:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Outputs for $type {}
+
+        impl<$($generics)*> sealed::Keys for $type {
+            fn keys(self) -> impl IntoIterator<Item = Key> {
+                let $this = self;
+                $keys
+            }
+        }
+    )*};
+    (tuples $([$($shape:ident $element:ident $index:tt)+])*) => {
+        outputs! { $([$($shape, $element),+] ($(Output<$shape, $element>,)+), |this| [$(this.$index.0),+];)* }
+    };
+}
+
+outputs! {
+    [S, E] Output<S, E>, |this| [this.0];
+    [S, E] &[Output<S, E>], |this| this.iter().map(|output| output.0);
+}
+
+outputs! { tuples
+    [S0 E0 0 S1 E1 1]
+    [S0 E0 0 S1 E1 1 S2 E2 2]
+    [S0 E0 0 S1 E1 1 S2 E2 2 S3 E3 3]
+    [S0 E0 0 S1 E1 1 S2 E2 2 S3 E3 3 S4 E4 4]
+    [S0 E0 0 S1 E1 1 S2 E2 2 S3 E3 3 S4 E4 4 S5 E5 5]
+}

@@ -1,0 +1,226 @@
+//! A step: a guard that borrows the session, and whose type says what may come next.
+
+use std::fmt;
+use std::ops::Deref;
+
+use super::core::Core;
+use super::feed::{Feed, Seeds};
+use super::phase::rule::{
+    BeforeBackward, FusedBackward, HasGradient, HasGradients, HasInputGradients, HasOptimizer, InTraining,
+    PlainBackward, ReadyToAccumulate, ReadyToClip, ReadyToUpdate, SecondUpdate, SeededBackward, SingleValue,
+};
+use super::phase::{Backwarded, Differentiated, Forwarded, Phase};
+use crate::error::{bail, ensure};
+use crate::graph::keys::Key;
+use crate::{Element, Input, Output, Result};
+
+/// A step in the phase `P`. It borrows its session for `'s`, and the data that backward still needs for `'f`.
+///
+/// Nothing that a training step does lasts until `update`. One that fails, is dropped or is forgotten is discarded,
+/// and the session goes on.
+#[must_use = "a step that is dropped without `update` is discarded, and the model learns nothing from it"]
+pub struct Step<'s, 'f, P: Phase> {
+    core: &'s mut Core,
+    feed: Feed<'f>,
+    _guard: P::Guard<'s>,
+}
+
+impl<'s, 'f, P: Phase> Step<'s, 'f, P> {
+    pub(super) fn new(core: &'s mut Core, feed: Feed<'f>) -> Self {
+        Self { core, feed, _guard: Default::default() }
+    }
+
+    /// The values of an output, from the latest forward pass. A training step has every output that its feed allows.
+    pub fn get<S, E: Element>(&self, output: Output<S, E>) -> Result<Values<'_, E>> {
+        Values::read(self.core, output.0)
+    }
+
+    /// The value of an output that has no axes.
+    pub fn scalar<S: SingleValue, E: Element>(&self, output: Output<S, E>) -> Result<E> {
+        match *self.get(output)? {
+            [value] => Ok(value),
+            ref values => bail!(Size, "the output has {} values, not one: read it with `get`", values.len()),
+        }
+    }
+
+    /// The loss of the latest forward pass.
+    pub fn loss(&self) -> Result<f32> {
+        self.core.loss()
+    }
+
+    /// Computes the gradients of the loss. A loss that is NaN or infinite is an error.
+    pub fn backward(self) -> Result<Step<'s, 'static, Backwarded>>
+    where
+        P: InTraining + BeforeBackward + PlainBackward,
+    {
+        self.core.backward(&self.feed)?;
+        Ok(Step::new(self.core, Feed::new()))
+    }
+
+    /// In a gradient session: computes the gradients of the sum, over the outputs, of output times seed. Each output
+    /// that has a gradient needs a seed. This completes the step, so states such as running statistics move on.
+    pub fn backward_from(self, seeds: &Seeds<'_>) -> Result<Step<'s, 'static, Differentiated>>
+    where
+        P: InTraining + BeforeBackward + SeededBackward,
+    {
+        self.core.backward_from(&self.feed, seeds)?;
+        Ok(Step::new(self.core, Feed::new()))
+    }
+
+    /// Updates each weight as soon as its gradient is complete, so that the gradients never exist all at once.
+    ///
+    /// That gives up accumulation, clipping and reading gradients. It also gives up the promise that a failed step
+    /// changes nothing: a gradient that is NaN or infinite never reaches its own weight, but the weights of later
+    /// layers have been updated by then.
+    pub fn backward_and_update(self) -> Result<Report>
+    where
+        P: InTraining + BeforeBackward + FusedBackward,
+    {
+        self.core.backward_and_update(&self.feed)
+    }
+
+    /// Runs forward on another micro-batch, whose `backward` adds to the gradients.
+    ///
+    /// Micro-batches are weighted by the denominator of the loss's mean, so that they equal one large batch even if
+    /// their sizes differ or some labels are ignored. A summed loss adds.
+    pub fn accumulate<'n>(self, feed: &Feed<'n>) -> Result<Step<'s, 'n, Forwarded>>
+    where
+        P: InTraining + HasOptimizer + ReadyToAccumulate,
+    {
+        self.core.accumulate(feed)?;
+        Ok(Step::new(self.core, feed.clone()))
+    }
+
+    /// Has `update` scale the gradients down so that their joint norm is `max_norm` at most.
+    pub fn clip_norm(self, max_norm: f32) -> Self
+    where
+        P: InTraining + HasOptimizer + ReadyToClip,
+    {
+        self.core.trainer().clipping.max_norm = max_norm;
+        self
+    }
+
+    /// Has `update` clamp each element of the gradients to `-limit..=limit`, after any clipping by norm.
+    pub fn clip_value(self, limit: f32) -> Self
+    where
+        P: InTraining + HasOptimizer + ReadyToClip,
+    {
+        self.core.trainer().clipping.limit = limit;
+        self
+    }
+
+    /// Changes the weights, and ends the step. If any gradient is NaN or infinite, nothing changes and that is an error.
+    pub fn update(self) -> Result<Report>
+    where
+        P: InTraining + HasOptimizer + ReadyToUpdate,
+    {
+        self.core.update()
+    }
+
+    /// A copy of the gradient of a weight, over all micro-batches so far and before any clipping.
+    pub fn gradient(&self, weight: &str) -> Result<Vec<f32>>
+    where
+        P: InTraining + HasGradients,
+    {
+        let (runner, scale) =
+            (&self.core.runner, self.core.trainer.as_ref().map_or(1.0, |trainer| trainer.tally.scale()));
+        Ok(runner.gradients[runner.differentiated_weight(weight)?].floats().iter().map(|value| value * scale).collect())
+    }
+
+    /// In a gradient session: a copy of the gradient of an input.
+    pub fn input_gradient<E: HasGradient>(&self, input: Input<E>) -> Result<Vec<f32>>
+    where
+        P: InTraining + HasGradients + HasInputGradients,
+    {
+        let runner = &self.core.runner;
+        let index = input.0.within(&runner.graph.0, "input")?;
+        let source = &runner.graph.0.sources[index];
+        ensure!(runner.was_fed(index), Feed, "the input `{}` was not fed, so it has no gradient", source.name);
+        Ok(runner.gradients[index].floats()[..runner.plan().counts[source.value]].to_vec())
+    }
+}
+
+impl<P: Phase> fmt::Debug for Step<'_, '_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").field("number", &self.core.step).finish_non_exhaustive()
+    }
+}
+
+/// The values of an output, in row-major order: a slice that borrows the session's memory, and its sizes.
+#[derive(Clone, Copy, Debug)]
+pub struct Values<'a, E> {
+    values: &'a [E],
+    sizes: &'a [usize],
+}
+
+impl<'a, E: Element> Values<'a, E> {
+    pub(super) fn read(core: &'a Core, output: Key) -> Result<Self> {
+        let graph = &core.runner.graph.0;
+        let (name, value) = &graph.outputs[output.within(graph, "output")?];
+        let Some((bytes, sizes)) = core.runner.read(*value) else {
+            bail!(
+                Feed,
+                "the output `{name}` was not computed: feed the inputs that it needs, and name it in `evaluate`"
+            )
+        };
+        let Some(values) = E::from_bytes(bytes) else {
+            bail!(Kernel, "the output `{name}` holds a byte that is no `bool`: its kernel must write 0 or 1 everywhere")
+        };
+        Ok(Self { values, sizes })
+    }
+
+    /// The size of each axis.
+    pub fn sizes(&self) -> &'a [usize] {
+        self.sizes
+    }
+}
+
+impl<E> Deref for Values<'_, E> {
+    type Target = [E];
+
+    fn deref(&self) -> &[E] {
+        self.values
+    }
+}
+
+impl<'a, E> IntoIterator for Values<'a, E> {
+    type Item = &'a E;
+    type IntoIter = std::slice::Iter<'a, E>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.values.iter()
+    }
+}
+
+/// What an update did. Reads return a `Result` because a device may finish its work only when a value is read.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub(super) loss: f32,
+    pub(super) gradient_norm: f32,
+    pub(super) rate: f32,
+}
+
+impl Report {
+    /// The loss before the update, with all micro-batches as one batch.
+    pub fn loss(&self) -> Result<f32> {
+        Ok(self.loss)
+    }
+
+    /// The joint norm of all gradients, before clipping.
+    pub fn gradient_norm(&self) -> Result<f32> {
+        Ok(self.gradient_norm)
+    }
+
+    /// The learning rate of the default optimizer in this update.
+    pub fn rate(&self) -> f32 {
+        self.rate
+    }
+
+    #[doc(hidden)]
+    pub fn update<'a>(&'a self) -> Result<Self>
+    where
+        &'a Self: SecondUpdate,
+    {
+        unreachable!("nothing meets the bound")
+    }
+}

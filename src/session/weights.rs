@@ -1,0 +1,161 @@
+//! Weights and states by name, apart from any graph.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use slotgrad_kernels::Engine;
+use slotgrad_kernels::copy::Transfer;
+use slotgrad_kernels::random::Stream;
+
+use crate::device::Buffer;
+use crate::error::{bail, ensure, listed};
+use crate::graph::{GraphData, SourceKind};
+use crate::task::{Store, TensorType};
+use crate::{Device, ElementType, Init, Result};
+
+/// The weights and states of a model, by name, in PyTorch's layouts.
+///
+/// Clones are handles of one store. Sessions that are built on one store share each tensor that they both name, as a
+/// training and an inference session do, or the two graphs of a GAN. Only a session changes them.
+#[derive(Clone, Default)]
+pub struct Weights(Arc<RwLock<Table>>);
+
+#[derive(Default)]
+pub(super) struct Table {
+    pub entries: Vec<Entry>,
+    positions: HashMap<String, usize>,
+}
+
+pub(super) struct Entry {
+    name: String,
+    tensor: TensorType,
+    pub buffer: Buffer,
+    /// Counts the changes.
+    pub version: u64,
+}
+
+impl Weights {
+    /// An empty store, for sessions to fill and share.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The names, in the order of their declaration.
+    pub fn names(&self) -> Vec<String> {
+        self.read().entries.iter().map(|entry| entry.name.clone()).collect()
+    }
+
+    /// The sizes of a weight or a state.
+    pub fn sizes(&self, name: &str) -> Result<Vec<usize>> {
+        let table = self.read();
+        Ok(table.entries[table.position(name)?].tensor.sizes())
+    }
+
+    /// A copy of the values of a weight or a state, in row-major order.
+    pub fn get(&self, name: &str) -> Result<Vec<f32>> {
+        let table = self.read();
+        let entry = &table.entries[table.position(name)?];
+        let mut values = vec![0.0; entry.tensor.count()];
+        convert(
+            (entry.tensor.element(), entry.buffer.bytes()),
+            (ElementType::F32, bytemuck::cast_slice_mut(&mut values)),
+        );
+        Ok(values)
+    }
+
+    pub(super) fn set(&self, name: &str, values: &[f32]) -> Result<()> {
+        let mut table = self.write();
+        let position = table.position(name)?;
+        let Entry { tensor, buffer, version, .. } = &mut table.entries[position];
+        let (needed, given) = (tensor.count(), values.len());
+        ensure!(needed == given, Size, "`{name}` is {tensor}, so it needs {needed} values, but was given {given}");
+        convert((ElementType::F32, bytemuck::cast_slice(values)), (tensor.element(), buffer.bytes_mut()));
+        *version += 1;
+        Ok(())
+    }
+
+    /// Finds or makes the entry of each weight and state of `graph`, and returns their positions by source. If that
+    /// fails, the store is as it was.
+    pub(super) fn link(&self, graph: &GraphData, device: &Device, seed: u64) -> Result<Vec<Option<usize>>> {
+        let mut table = self.write();
+        let (mut links, mut new) = (vec![None; graph.sources.len()], Vec::new());
+        for (source, link) in graph.sources.iter().zip(&mut links) {
+            let (SourceKind::Weight(init) | SourceKind::State(init)) = &source.kind else { continue };
+            let (name, tensor) = (&source.name, graph.type_of(source));
+            *link = Some(match table.positions.get(name) {
+                Some(&position) => {
+                    let has = &table.entries[position].tensor;
+                    if (has.element(), has.sizes()) != (tensor.element(), tensor.sizes()) {
+                        let message = format!("`{name}` is {tensor} here, but {has} in the shared weights: rename one");
+                        return Err(crate::Error::new(crate::ErrorKind::Size, message).at(&source.origin));
+                    }
+                    position
+                }
+                None => {
+                    let buffer = initialised(device, name, tensor, init, seed)?;
+                    new.push(Entry { name: name.clone(), tensor: tensor.clone(), buffer, version: 0 });
+                    table.entries.len() + new.len() - 1
+                }
+            });
+        }
+        for entry in new {
+            let position = table.entries.len();
+            table.positions.insert(entry.name.clone(), position);
+            table.entries.push(entry);
+        }
+        Ok(links)
+    }
+
+    // A kernel that panicked has left numbers behind, not broken invariants.
+    pub(super) fn read(&self) -> RwLockReadGuard<'_, Table> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn write(&self) -> RwLockWriteGuard<'_, Table> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Table {
+    fn position(&self, name: &str) -> Result<usize> {
+        match self.positions.get(name) {
+            Some(position) => Ok(*position),
+            None => bail!(
+                Name,
+                "there is no weight `{name}`: there are {}",
+                listed(self.entries.iter().map(|entry| &entry.name))
+            ),
+        }
+    }
+}
+
+/// A new buffer with the first values of the tensor `name`.
+pub(super) fn initialised(device: &Device, name: &str, tensor: &TensorType, init: &Init, seed: u64) -> Result<Buffer> {
+    let floats = |bytes: usize| {
+        let mut buffer = device.allocate(bytes, format_args!("`{name}`"))?;
+        let stream = Stream::new(seed).named("weights").named(name);
+        init.fill(&device.host().engine, stream, &tensor.sizes(), bytemuck::cast_slice_mut(buffer.bytes_mut()));
+        Ok(buffer)
+    };
+    if tensor.element() == ElementType::F32 {
+        return floats(tensor.bytes());
+    }
+    let mut buffer = device.allocate(tensor.bytes(), format_args!("`{name}`"))?;
+    convert(
+        (ElementType::F32, floats(tensor.count() * size_of::<f32>())?.bytes()),
+        (tensor.element(), buffer.bytes_mut()),
+    );
+    Ok(buffer)
+}
+
+fn convert(from: (ElementType, &[u8]), to: (ElementType, &mut [u8])) {
+    let transfer = Transfer::new(&[from.1.len() / from.0.bytes()], (from.0.into(), &[1]), (to.0.into(), &[1]));
+    transfer.run(&Engine::reference(), from.1, to.1, Store::Overwrite);
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.read().entries.iter().map(|entry| (&entry.name, entry.tensor.sizes()))).finish()
+    }
+}

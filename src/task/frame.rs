@@ -1,0 +1,261 @@
+//! Carves a plan's memory into the slices that one task may touch. This is the only `unsafe` code of the crate.
+//!
+//! It rests on three facts, each established in this file:
+//! 1. [`Memory`] holds pointers that came from live borrows, and knows which of them were exclusive.
+//! 2. [`Operands::new`] refuses a task in which a written region overlaps any other.
+//! 3. A [`Frame`] borrows the memory exclusively and hands out each slot once.
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::arguments::Arguments;
+use super::layout::Layout;
+use super::{ElementType, Mode, Random, StepCount, Store};
+use crate::Result;
+use crate::error::ensure;
+
+/// A range of bytes in one of the [`Memory`]'s spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Region {
+    pub space: usize,
+    pub start: usize,
+    pub len: usize,
+}
+
+/// What a task does to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// Fills it, whatever it held.
+    Overwrite,
+    /// Fills it on the first micro-batch of a step, and adds to it on the others.
+    OverwriteOrAdd,
+    /// Adds to it, or changes it in place.
+    Modify,
+    /// Fills it, having read there the operand that it replaces.
+    Replace,
+}
+
+/// A value or a gradient of an [`Operand`].
+#[derive(Debug)]
+pub(crate) struct Part {
+    pub region: Region,
+    pub access: Access,
+    pub layout: Layout,
+    /// The region holds stale bytes that the task has not yet taken on to write.
+    stale: AtomicBool,
+}
+
+impl Part {
+    pub fn new(region: Region, access: Access, layout: Layout) -> Self {
+        Self { region, access, layout, stale: AtomicBool::new(false) }
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.stale.load(Ordering::Relaxed)
+    }
+
+    pub fn set_stale(&self, stale: bool) {
+        self.stale.store(stale, Ordering::Relaxed);
+    }
+}
+
+/// One tensor of a task.
+#[derive(Debug)]
+pub(crate) struct Operand {
+    pub element: ElementType,
+    pub sizes: Vec<usize>,
+    pub value: Option<Part>,
+    pub gradient: Option<Part>,
+}
+
+/// The tensors of a task, slot by slot. What one of them writes, no other touches.
+#[derive(Debug)]
+pub(crate) struct Operands(Vec<Vec<Operand>>);
+
+impl Operands {
+    pub fn new(slots: Vec<Vec<Operand>>) -> Result<Self> {
+        let operands = Self(slots);
+        let mut parts: Vec<_> = operands.parts().filter(|part| part.region.len > 0).collect();
+        parts.sort_by_key(|part| part.region);
+        // How far the regions seen so far reach, and how far the written ones do.
+        let (mut touched, mut written) = ((0, 0), (0, 0));
+        for Part { region, access, .. } in parts {
+            let (start, end) = ((region.space, region.start), (region.space, region.start.saturating_add(region.len)));
+            let free = if *access == Access::Read { written } else { touched };
+            ensure!(start >= free, Graph, "the planner gave overlapping memory to one task: please report this");
+            touched = touched.max(end);
+            if *access != Access::Read {
+                written = end;
+            }
+        }
+        Ok(operands)
+    }
+
+    pub fn slots(&self) -> &[Vec<Operand>] {
+        &self.0
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.0.iter().flatten().flat_map(|operand| operand.value.iter().chain(&operand.gradient))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Space {
+    base: NonNull<u8>,
+    len: usize,
+    writable: bool,
+}
+
+impl Space {
+    /// Aligned for any element type.
+    const EMPTY: Self = Self { base: NonNull::<u64>::dangling().cast(), len: 0, writable: true };
+}
+
+/// The storage of a [`Memory`], kept between steps so that they need not allocate.
+#[derive(Default)]
+pub(crate) struct SpaceTable(Vec<Space>);
+
+// SAFETY: the pointers are used only through a `Memory`, which first clears the table, then fills it from borrowed
+// byte slices, and those may be used from any thread.
+unsafe impl Send for SpaceTable {}
+// SAFETY: a shared table gives out writable bytes only through a `SlotFrame`, whose regions no other frame shares.
+unsafe impl Sync for SpaceTable {}
+
+/// The buffers that a plan runs on, numbered, and borrowed for `'m`.
+pub(crate) struct Memory<'m> {
+    table: &'m mut SpaceTable,
+    borrows: PhantomData<&'m mut &'m [u8]>,
+}
+
+impl<'m> Memory<'m> {
+    /// `count` spaces, all empty.
+    pub fn new(table: &'m mut SpaceTable, count: usize) -> Self {
+        table.0.clear();
+        table.0.resize(count, Space::EMPTY);
+        Self { table, borrows: PhantomData }
+    }
+
+    pub fn lend(&mut self, space: usize, bytes: &'m [u8]) {
+        self.table.0[space] = Space { len: bytes.len(), base: NonNull::from(bytes).cast(), writable: false };
+    }
+
+    pub fn lend_mut(&mut self, space: usize, bytes: &'m mut [u8]) {
+        self.table.0[space] = Space { len: bytes.len(), base: NonNull::from(bytes).cast(), writable: true };
+    }
+
+    pub fn read(&self, region: Region) -> &[u8] {
+        // SAFETY: the region lies in a borrowed space, and no frame exists while `self` is shared.
+        unsafe { slice::from_raw_parts(self.table.address(region, false), region.len) }
+    }
+
+    pub fn write(&mut self, region: Region) -> &mut [u8] {
+        // SAFETY: the region lies in an exclusively borrowed space, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.table.address(region, true), region.len) }
+    }
+
+    pub fn frame<'a>(&'a mut self, operands: &'a Operands, arguments: Arguments) -> Frame<'a> {
+        Frame { table: self.table, slots: operands.0.iter(), arguments }
+    }
+}
+
+impl SpaceTable {
+    /// The start of `region`, which is checked to lie in its space, with the right to write if that is asked.
+    fn address(&self, region: Region, write: bool) -> *mut u8 {
+        let space = if region.len == 0 { Space::EMPTY } else { self.0[region.space] };
+        let start = if region.len == 0 { 0 } else { region.start };
+        assert!(start <= space.len && region.len <= space.len - start, "a region lies outside its space");
+        assert!(space.writable || !write, "a task writes a read-only space");
+        space.base.as_ptr().wrapping_add(start)
+    }
+}
+
+/// Hands out the slots in the signature's order, to fill the struct that a kernel takes.
+pub struct Frame<'a> {
+    table: &'a SpaceTable,
+    slots: slice::Iter<'a, Vec<Operand>>,
+    arguments: Arguments,
+}
+
+#[allow(missing_docs)]
+impl<'a> Frame<'a> {
+    pub(crate) fn next(&mut self) -> SlotFrame<'a> {
+        SlotFrame { table: self.table, operands: self.slots.next().expect("one call for each slot") }
+    }
+
+    pub fn skip(&mut self) {
+        self.next();
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.arguments.mode
+    }
+
+    pub fn stepcount(&self) -> StepCount {
+        StepCount(self.arguments.step)
+    }
+
+    pub fn random(&self) -> Random {
+        Random(self.arguments.stream.fork(self.arguments.label))
+    }
+}
+
+/// The sole right to some operands of a task. It is not `Clone`: it can only be split or reborrowed.
+pub(crate) struct SlotFrame<'a> {
+    table: &'a SpaceTable,
+    operands: &'a [Operand],
+}
+
+impl<'a> SlotFrame<'a> {
+    pub fn operands(&self) -> &'a [Operand] {
+        self.operands
+    }
+
+    /// Splits off the first operand.
+    pub fn pop(&mut self) -> Option<Self> {
+        let first;
+        (first, self.operands) = self.operands.split_at_checked(1)?;
+        Some(Self { table: self.table, operands: first })
+    }
+
+    pub fn reborrow(&mut self) -> SlotFrame<'_> {
+        SlotFrame { table: self.table, operands: self.operands }
+    }
+
+    /// The bytes of the `part` of an operand, if the task reads it.
+    pub fn read(&self, operand: usize, part: Which) -> Option<&'a [u8]> {
+        let part = part.of(self.operands.get(operand)?).filter(|part| part.access == Access::Read)?;
+        // SAFETY: the region lies in a space that is borrowed for `'a`, and no part of this task writes it.
+        Some(unsafe { slice::from_raw_parts(self.table.address(part.region, false), part.region.len) })
+    }
+
+    /// The bytes of the `part` of the first operand, if the task writes it, and whether they are stale. The caller
+    /// takes on to write them, so they are stale only once.
+    pub fn write(&mut self, part: Which) -> Option<(&mut [u8], Store)> {
+        let part = part.of(self.operands.first()?).filter(|part| part.access != Access::Read)?;
+        let store = if part.is_stale() { Store::Overwrite } else { Store::Add };
+        part.set_stale(false);
+        // SAFETY: the region lies in an exclusively borrowed space, overlaps no other part of this task, and can be
+        // reached only through `self`, which stays borrowed.
+        Some((unsafe { slice::from_raw_parts_mut(self.table.address(part.region, true), part.region.len) }, store))
+    }
+}
+
+/// Selects a [`Part`] of an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Which {
+    Value,
+    Gradient,
+}
+
+impl Which {
+    pub fn of(self, operand: &Operand) -> Option<&Part> {
+        match self {
+            Self::Value => operand.value.as_ref(),
+            Self::Gradient => operand.gradient.as_ref(),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The traits of an operator and its kernels.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::erased::{DynOperator, Host};
+use super::frame::Frame;
+use super::inference::SizesFrame;
+use super::setup::SetupFrame;
+use super::{Cpu, Fused, Pair, Signature, TensorType, View};
+use crate::error::bail;
+use crate::{Error, ErrorKind, Result};
+
+/// A type of attributes with a signature. [`#[operator]`](macro@crate::operator) implements this.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an operator",
+    note = "declare its signature with `#[operator({Self}, name = \"..\")]`"
+)]
+pub trait Operator: Rules {
+    /// The signature as a value.
+    fn signature() -> &'static Signature;
+
+    #[doc(hidden)]
+    fn host() -> Host<Self>;
+
+    /// Not generic, so that the operator's code is compiled once, in its own crate.
+    #[doc(hidden)]
+    fn erase(self) -> DynOperator;
+}
+
+/// The structs that `#[operator]` generates, each with a field for every slot.
+#[allow(missing_docs)]
+pub trait Declared: Serialize + DeserializeOwned + Send + Sync + 'static {
+    type Sizes<'a>: FromFrame<SizesFrame<'a>>;
+    type Setup<'a>: FromFrame<SetupFrame<'a>>;
+    type Forward<'a>: FromFrame<Frame<'a>>;
+    type Backward<'a>: FromFrame<Frame<'a>>;
+}
+
+/// A generated struct, filled by taking each slot off a frame in turn.
+#[allow(missing_docs)]
+pub trait FromFrame<F> {
+    fn from_frame(frame: F) -> Self;
+}
+
+/// What [`Rules::sizes`] takes: a [`TensorType`] for each bound slot and an [`OutputSizes`](super::OutputSizes) for
+/// each output, in fields named after the slots.
+pub type Sizes<'a, O> = <O as Declared>::Sizes<'a>;
+
+/// What [`Kernel::init`] takes: a [`SlotSetup`](super::SlotSetup) for each tensor and a
+/// [`HiddenSetup`](super::HiddenSetup) for each scratch and stash, in fields named after the slots.
+pub type Setup<'a, K> = <<K as Kernel>::Op as Declared>::Setup<'a>;
+
+/// What [`Kernel::forward`] takes: a [`SlotView`](super::SlotView) for each slot, and the run-time arguments.
+pub type Forward<'a, K> = <<K as Kernel>::Op as Declared>::Forward<'a>;
+
+/// What [`BackwardKernel::backward`] takes: the same fields as [`Forward`], with the inferred backward permissions.
+pub type Backward<'a, K> = <<K as Kernel>::Op as Declared>::Backward<'a>;
+
+/// What a signature cannot say. Add `rules` to `#[operator(..)]` to implement this yourself.
+pub trait Rules: Declared {
+    /// Checks the attributes against the inputs' sizes, and states the sizes of outputs that the signature leaves open.
+    /// The ranks, element types and tied sizes have been checked already.
+    fn sizes(&self, _sizes: Sizes<'_, Self>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the first output sums or averages over samples. It decides how micro-batches are weighted.
+    fn reduction(&self) -> Option<Reduced> {
+        None
+    }
+
+    /// Offers one operator in place of two, where a tensor goes from the first to the second and nowhere else. It is
+    /// asked of both, so `self` may be either. The planner declines an offer that would lose a value or change a type.
+    fn fuse(&self, _pair: &Pair<'_>) -> Option<Fused> {
+        None
+    }
+
+    /// Whether forward costs about as little as reading its input, as an activation or a norm does. The planner may
+    /// then compute the output again in backward rather than keep it.
+    fn is_cheap(&self) -> bool {
+        false
+    }
+
+    /// Makes today's attributes from those that an older `version` of the operator saved.
+    fn upgrade(old: OldAttributes) -> Result<Self> {
+        bail!(Format, "its attributes of version {} cannot be upgraded: implement `Rules::upgrade`", old.version)
+    }
+}
+
+/// How an output combines samples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduced {
+    /// It adds them.
+    Sum,
+    /// It divides their sum by the number of elements of the first input that go into each result.
+    Mean,
+    /// It divides their sum by the scalar in the slot of this name.
+    MeanBy(&'static str),
+}
+
+/// The attributes that an older version of an operator saved.
+#[derive(Debug)]
+pub struct OldAttributes {
+    pub(crate) version: u32,
+    pub(crate) value: serde_value::Value,
+}
+
+impl OldAttributes {
+    /// The version that saved them.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// Reads them as the type that they had then.
+    pub fn parse<T: DeserializeOwned>(self) -> Result<T> {
+        let invalid = |cause| Error::new(ErrorKind::Format, format!("its attributes are not valid: {cause}"));
+        self.value.deserialize_into().map_err(invalid)
+    }
+}
+
+/// The rule of an operator declared with `view`, which needs no kernel.
+pub trait ViewRule: Declared {
+    /// How the output at position `output` looks at `input`.
+    fn view(&self, input: &TensorType, output: usize) -> View;
+}
+
+/// A kind of device that kernels are written for.
+pub trait DeviceKind: Sealed {}
+
+pub trait Sealed {}
+
+impl Sealed for Cpu {}
+impl DeviceKind for Cpu {}
+
+/// The code that runs an operator on one kind of device, and whatever it keeps between calls.
+///
+/// A plan makes one value of this type for each use of the operator, at fixed sizes.
+pub trait Kernel: Sized + Send + 'static {
+    /// The operator.
+    type Op: Declared;
+    /// The kind of device: [`Cpu`].
+    type Device: DeviceKind;
+
+    /// Prepares for tensors of the sizes in `setup`. Here a kernel asks for layouts, and sizes its scratch and stash.
+    fn init(op: &Self::Op, setup: Setup<'_, Self>, device: &Self::Device) -> Result<Self>;
+
+    /// Computes the outputs.
+    fn forward(&mut self, slots: Forward<'_, Self>, device: &Self::Device) -> Result<()>;
+}
+
+/// The backward of a differentiable operator's [`Kernel`].
+pub trait BackwardKernel: Kernel {
+    /// Adds to the gradients of inputs and weights, given those of the outputs.
+    fn backward(&mut self, slots: Backward<'_, Self>, device: &Self::Device) -> Result<()>;
+}

@@ -1,0 +1,145 @@
+//! What a kernel learns and asks for when a plan is made.
+
+use std::slice;
+
+use super::layout::Layout;
+use super::{ElementType, Mode};
+
+/// One tensor, as [`Kernel::init`](super::Kernel::init) sees it.
+///
+/// A kernel gets every tensor and gradient dense and row-major unless it asks otherwise here. The planner copies
+/// where it must, so asking for the layout that an input already has saves a pass over memory.
+#[derive(Debug)]
+pub struct SlotSetup {
+    pub(crate) element: ElementType,
+    /// How an input lies now. An output starts out row-major.
+    pub(crate) present: Layout,
+    pub(crate) needs_grad: bool,
+    pub(crate) order: Vec<usize>,
+    pub(crate) strided: bool,
+}
+
+impl SlotSetup {
+    pub(crate) fn new(element: ElementType, present: Layout, needs_grad: bool) -> Self {
+        Self { element, order: (0..present.sizes.len()).collect(), present, needs_grad, strided: false }
+    }
+
+    /// The size of each axis.
+    pub fn sizes(&self) -> &[usize] {
+        &self.present.sizes
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.present.count()
+    }
+
+    /// The type in which the kernel gets the elements.
+    pub fn element(&self) -> ElementType {
+        self.element
+    }
+
+    /// Whether backward will compute, or be given, the gradient of this tensor.
+    pub fn needs_grad(&self) -> bool {
+        self.needs_grad
+    }
+
+    /// The distance in elements between neighbours along each axis, as the input lies now. It is 0 along an axis
+    /// that is broadcast.
+    pub fn strides(&self) -> &[usize] {
+        &self.present.strides
+    }
+
+    /// The axes from the outermost in memory to the innermost, as the input lies now.
+    pub fn order(&self) -> Vec<usize> {
+        self.present.order()
+    }
+
+    /// Asks for the tensor and its gradient without gaps, with the axes in `order` from the outermost to the
+    /// innermost. `[0, 2, 3, 1]` is an image with its channels last.
+    pub fn set_order(&mut self, order: &[usize]) {
+        self.order = order.to_vec();
+    }
+
+    /// Takes an input as it lies, with its present [`strides`](Self::strides). Its gradient stays dense.
+    pub fn accept_strides(&mut self) {
+        self.strided = true;
+    }
+
+    /// The strides of the tensor as it has been asked for so far.
+    pub fn final_strides(&self) -> Vec<usize> {
+        self.layout().strides
+    }
+
+    /// The strides of its gradient, as it has been asked for so far.
+    pub fn grad_strides(&self) -> Vec<usize> {
+        self.grad_layout().strides
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        if self.strided { self.present.clone() } else { self.grad_layout() }
+    }
+
+    pub(crate) fn grad_layout(&self) -> Layout {
+        Layout::dense(self.sizes(), &self.order)
+    }
+}
+
+/// A scratch or a stash, which is empty until [`Kernel::init`](super::Kernel::init) sizes it.
+#[derive(Debug, Default)]
+pub struct HiddenSetup {
+    pub(crate) forward: usize,
+    pub(crate) backward: usize,
+}
+
+impl HiddenSetup {
+    /// Asks for this many elements in both passes.
+    pub fn resize(&mut self, count: usize) {
+        self.resize_each(count, count);
+    }
+
+    /// Asks for a different number of elements in each pass. A stash has the number given for forward.
+    pub fn resize_each(&mut self, forward: usize, backward: usize) {
+        (self.forward, self.backward) = (forward, backward);
+    }
+}
+
+/// The tensors of one slot, or its hidden memory.
+#[derive(Debug, Default)]
+pub(crate) struct SlotRequest {
+    pub tensors: Vec<SlotSetup>,
+    pub hidden: HiddenSetup,
+}
+
+/// Hands out the slots in the signature's order, to fill the struct that `Kernel::init` takes.
+pub struct SetupFrame<'a> {
+    pub(crate) slots: slice::IterMut<'a, SlotRequest>,
+    pub(crate) mode: Mode,
+}
+
+#[allow(missing_docs)]
+impl<'a> SetupFrame<'a> {
+    fn next(&mut self) -> &'a mut SlotRequest {
+        self.slots.next().expect("one call for each slot")
+    }
+
+    pub fn one(&mut self) -> &'a mut SlotSetup {
+        &mut self.next().tensors[0]
+    }
+
+    pub fn optional(&mut self) -> Option<&'a mut SlotSetup> {
+        self.next().tensors.first_mut()
+    }
+
+    pub fn variadic(&mut self) -> &'a mut [SlotSetup] {
+        &mut self.next().tensors
+    }
+
+    pub fn hidden(&mut self) -> &'a mut HiddenSetup {
+        &mut self.next().hidden
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+}
