@@ -1,0 +1,112 @@
+//! Times a training step of one workload, as `benchmarks/torch_step.py` does, and prints one line of JSON.
+
+mod counting;
+mod workloads;
+
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use slotgrad::prelude::*;
+use slotgrad::{Error, ErrorKind};
+use workloads::{Name, Workload};
+
+const MIB: f64 = (1 << 20) as f64;
+
+/// Times a training step: forward, loss, backward and update. `BENCH_SECONDS` sets for how long; the default is 3.
+#[derive(Parser)]
+struct Options {
+    workload: Name,
+    dtype: Precision,
+    threads: usize,
+    /// Limits the transient memory of a step
+    #[arg(long, value_name = "MIB")]
+    memory_budget: Option<f64>,
+    /// Also prints the memory report
+    #[arg(long)]
+    report: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    F32,
+}
+
+fn main() -> Result<()> {
+    let (options, started, duration) = (Options::parse(), Instant::now(), duration()?);
+    let workload = Workload::new(options.workload)?;
+    let batches = workload.batches(8)?;
+    let settings = |device: &Device| {
+        let settings = workload.settings().device(device.clone());
+        match options.memory_budget {
+            Some(mib) => settings.memory_budget((mib * MIB) as usize),
+            None => settings,
+        }
+    };
+    let before = counting::bytes();
+    let device = Device::builder().threads(options.threads).build()?;
+    let mut session = settings(&device).build()?;
+    let mut step =
+        |index: usize| session.forward(&workload.feed(&batches[index % batches.len()]))?.backward()?.update()?.loss();
+
+    let first_loss = step(0)?;
+    let first_step = started.elapsed();
+    (1..4).try_for_each(|index| step(index).map(drop))?;
+    let counted_bytes = counting::bytes() - before;
+    let (mut times, mut allocations, mut last_loss, timed) = (Vec::new(), 0, first_loss, Instant::now());
+    while times.len() < 5 || timed.elapsed() < duration {
+        let (calls, start) = (counting::calls(), Instant::now());
+        last_loss = step(4 + times.len())?;
+        let time = start.elapsed();
+        allocations += counting::calls() - calls;
+        times.push(time);
+    }
+    times.sort_unstable();
+
+    let planning = Instant::now();
+    let report = settings(&device).memory_report()?;
+    let plan_time = planning.elapsed();
+    if options.report {
+        print!("{report}");
+    }
+    let rounded = |value: f64| (value * 1e4).round() / 1e4;
+    let name = |value: Option<clap::builder::PossibleValue>| value.map(|value| value.get_name().to_owned());
+    let line = serde_json::json!({
+        "peer": "slotgrad",
+        "version": env!("CARGO_PKG_VERSION"),
+        "workload": name(options.workload.to_possible_value()),
+        "dtype": name(options.dtype.to_possible_value()),
+        "threads": options.threads,
+        "ms_per_step": rounded(1e3 * times[times.len() / 2].as_secs_f64()),
+        "steps": times.len(),
+        "first_step_s": rounded(first_step.as_secs_f64()),
+        "peak_rss_mib": peak_rss_mib(),
+        "first_loss": rounded(first_loss.into()),
+        "last_loss": rounded(last_loss.into()),
+        "parameters": session.graph().parameter_count(),
+        "transient_mib": rounded(report.transient as f64 / MIB),
+        "arena_mib": rounded(report.arena as f64 / MIB),
+        "lower_bound_mib": rounded(report.lower_bound as f64 / MIB),
+        "total_mib": rounded(report.total as f64 / MIB),
+        "counted_mib": rounded(counted_bytes as f64 / MIB),
+        "plan_ms": rounded(1e3 * plan_time.as_secs_f64()),
+        "allocations_per_step": allocations.div_ceil(times.len()),
+    });
+    println!("{line}");
+    Ok(())
+}
+
+fn duration() -> Result<Duration> {
+    let text = std::env::var("BENCH_SECONDS").unwrap_or_else(|_| "3".to_owned());
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or_else(|| {
+        Error::new(ErrorKind::Setting, format!("BENCH_SECONDS is `{text}`, but must be a number of seconds"))
+    })
+}
+
+/// `None` where there is no `/proc`.
+fn peak_rss_mib() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib: usize =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?.parse().ok()?;
+    Some(kib / 1024)
+}
