@@ -5,6 +5,7 @@ extern crate self as slotgrad;
 
 pub mod axis;
 mod builder;
+pub mod check;
 pub mod data;
 pub mod device;
 mod error;

@@ -14,7 +14,7 @@ use crate::{Axis, Element, Float, Input, Output, Result};
 /// axes, [`size`](Self::size) states it.
 #[derive(Clone, Debug, Default)]
 pub struct Feed<'f> {
-    pub(super) entries: Entries<'f>,
+    pub(crate) entries: Entries<'f>,
     sizes: SmallVec<[(&'static str, usize); 2]>,
 }
 
@@ -23,7 +23,7 @@ pub struct Feed<'f> {
 pub struct Seeds<'f>(pub(super) Entries<'f>);
 
 /// Up to eight take no allocation.
-pub(super) type Entries<'f> = SmallVec<[(Key, &'f [u8]); 8]>;
+pub(crate) type Entries<'f> = SmallVec<[(Key, &'f [u8]); 8]>;
 
 /// The type `E` itself. It is a trait so that data of another type gets a message of its own.
 #[diagnostic::on_unimplemented(
@@ -56,9 +56,16 @@ impl<'f> Feed<'f> {
         self
     }
 
+    /// This feed with other data in one of its entries, if one is named.
+    pub(crate) fn replacing<'a>(&'a self, entry: Option<usize>, bytes: &'a [u8]) -> Feed<'a> {
+        let mut entries: Entries<'a> = self.entries.iter().map(|&(key, bytes)| (key, bytes)).collect();
+        entry.into_iter().for_each(|entry| entries[entry].1 = bytes);
+        Feed { entries, sizes: self.sizes.clone() }
+    }
+
     /// Checks the data against the graph. Finds which sources are there, and the size of each variable: its largest
     /// if no input that is fed has it.
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         &self,
         graph: &GraphData,
         available: &mut Vec<bool>,

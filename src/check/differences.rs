@@ -1,0 +1,98 @@
+//! Finite differences in `f32`.
+//!
+//! No one step suits every element: a long one crosses kinks and feels curvature, and a short one drowns in rounding.
+//! So the slope is estimated at a ladder of steps, from the left, the right and both sides. An estimate is trusted as
+//! far as it agrees with those at the neighbouring steps.
+
+use crate::Result;
+
+/// The steps are `max(|value|, 1) / 2^n` for these `n`.
+const LADDER: std::ops::Range<i32> = 3..16;
+
+/// The step that settles most elements alone.
+const USUAL: i32 = 7;
+
+/// What moving one element did to the checked scalar.
+#[derive(Clone, Copy)]
+pub(super) struct Change {
+    pub amount: f64,
+    /// The size of the rounding errors of the outputs that moved.
+    pub rounding: f64,
+}
+
+pub(super) enum Verdict {
+    Agrees,
+    Undecided,
+    /// The slope is this instead.
+    Differs(f64),
+}
+
+#[derive(Clone, Copy)]
+struct Estimate {
+    slope: f64,
+    doubt: f64,
+}
+
+/// The slopes on both sides of a value, at one step.
+struct Rung {
+    step: f64,
+    left: f64,
+    right: f64,
+    rounding: f64,
+}
+
+/// Whether the slope at `value` is within `allowed` of `claimed`. `change` runs forward with the element moved.
+pub(super) fn judge(
+    value: f32,
+    claimed: f64,
+    allowed: f64,
+    mut change: impl FnMut(f32) -> Result<Change>,
+) -> Result<Verdict> {
+    let mut rung = |halvings: i32| -> Result<Rung> {
+        let step = value.abs().max(1.0) * 0.5f32.powi(halvings);
+        let (below, above) = (value - step, value + step);
+        let (down, up) = (change(below)?, change(above)?);
+        let slope = |change: Change, moved: f32| change.amount / (f64::from(moved) - f64::from(value));
+        let rounding = down.rounding.max(up.rounding);
+        Ok(Rung { step: step.into(), left: slope(down, below), right: slope(up, above), rounding })
+    };
+    let is_near = |slope: f64, margin: f64| claimed.is_finite() && (slope - claimed).abs() <= allowed + margin;
+    let usual = rung(USUAL)?;
+    if is_near((usual.left + usual.right) / 2.0, 0.0) {
+        return Ok(Verdict::Agrees);
+    }
+
+    let rungs = LADDER.map(rung).collect::<Result<Vec<_>>>()?;
+    let left = estimates(&rungs, |rung| rung.left, 2.0);
+    let right = estimates(&rungs, |rung| rung.right, 2.0);
+    let central = estimates(&rungs, |rung| (rung.left + rung.right) / 2.0, 4.0);
+    let all = [&left[..], &right, &central].concat();
+    if all.iter().any(|estimate| estimate.doubt <= allowed && is_near(estimate.slope, estimate.doubt)) {
+        return Ok(Verdict::Agrees);
+    }
+    let is_kink = surest(&left)
+        .zip(surest(&right))
+        .is_some_and(|(left, right)| (left.slope - right.slope).abs() > allowed + 2.0 * (left.doubt + right.doubt));
+    Ok(match surest(&all) {
+        Some(best) if claimed.is_nan() || !(is_kink || is_near(best.slope, 4.0 * best.doubt)) => {
+            Verdict::Differs(best.slope)
+        }
+        _ => Verdict::Undecided,
+    })
+}
+
+/// Richardson's extrapolation of a difference whose error shrinks `gain` times when the step is halved.
+fn estimates(rungs: &[Rung], difference: fn(&Rung) -> f64, gain: f64) -> Vec<Estimate> {
+    // A short step may move no output at all. Its slope of exactly 0 is no surer than the others.
+    let rounding = rungs.iter().map(|rung| rung.rounding).fold(0.0, f64::max);
+    let extrapolate = |pair: &[Rung]| (gain * difference(&pair[1]) - difference(&pair[0])) / (gain - 1.0);
+    let estimate = |four: &[Rung]| {
+        let [longer, slope, shorter] = [0, 1, 2].map(|first| extrapolate(&four[first..]));
+        Estimate { slope, doubt: ((longer - slope).abs() + (shorter - slope).abs()) / 2.0 + rounding / four[2].step }
+    };
+    rungs.windows(4).map(estimate).filter(|estimate| estimate.doubt.is_finite()).collect()
+}
+
+fn surest(estimates: &[Estimate]) -> Option<Estimate> {
+    estimates.iter().copied().min_by(|first, second| first.doubt.total_cmp(&second.doubt))
+}
