@@ -25,6 +25,7 @@ pub mod random;
 pub mod recurrent;
 pub mod reduce;
 mod reference;
+pub mod relu;
 pub mod softmax;
 mod target;
 pub mod unary;

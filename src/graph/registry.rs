@@ -14,8 +14,8 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// ```
 /// let registry = slotgrad::Registry::builtin();
-/// let backward = registry.signature("relu")?.backward().expect("relu is differentiable");
-/// assert_eq!(backward.to_string(), "relu.backward(y: read, x.grad: add, y.grad: read)");
+/// let backward = registry.signature("tanh")?.backward().expect("tanh is differentiable");
+/// assert_eq!(backward.to_string(), "tanh.backward(y: read, x.grad: add, y.grad: read)");
 /// # slotgrad::Result::<()>::Ok(())
 /// ```
 #[derive(Clone)]

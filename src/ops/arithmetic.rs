@@ -7,7 +7,7 @@ use paste::paste;
 use slotgrad_kernels::binary::{Binary, Integer};
 
 use super::support::*;
-use crate::task::Reduced;
+use crate::task::{Fused, Member, Pair, Reduced};
 use crate::{Number, SameElement};
 
 /// The kernel of the function `O`.
@@ -67,8 +67,6 @@ macro_rules! function {
             $(#[$documentation])* $operator $name, Float, a(saved), b(saved), integers: None,
             |t| [t.a.read(), t.b.read()], [t.a.grad_target(), t.b.grad_target()]
         }
-
-        impl Rules for $operator {}
     };
 }
 
@@ -109,16 +107,27 @@ function! {
     Pow "pow"
 }
 
-impl Rules for Add {}
-impl Rules for Sub {}
-impl Rules for Mul {}
+macro_rules! rules {
+    ($($operator:ident: $reduction:expr),*) => {
+        /// The function that `member` applies, if it is one of these.
+        pub(super) fn function_of(member: Member<'_>) -> Option<Binary> {
+            None$(.or(member.operator::<$operator>().map(|_| Binary::$operator)))*
+        }
 
-impl Rules for Div {
-    /// A sum over a count, as a masked mean is written.
-    fn reduction(&self) -> Option<Reduced> {
-        Some(Reduced::MeanBy("b"))
-    }
+        $(impl Rules for $operator {
+            fn reduction(&self) -> Option<Reduced> {
+                $reduction
+            }
+
+            fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+                super::fused::elementwise(pair)
+            }
+        })*
+    };
 }
+
+// A quotient may be a sum over a count, as a masked mean is written.
+rules!(Add: None, Sub: None, Mul: None, Div: Some(Reduced::MeanBy("b")), Maximum: None, Minimum: None, Pow: None);
 
 macro_rules! syntax {
     ($($operator:ident: $kind:ident),*) => { paste! { $(

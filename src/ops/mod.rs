@@ -3,6 +3,7 @@
 //! Models call the methods of [`Tensor`](crate::Tensor). The types here are for calling an operator by its slots, as
 //! in `Linear.call(&g).x(x).weight(w).finish()`, and for recognising one in a fusion rule.
 
+mod fused;
 mod support;
 
 use crate::{Registry, Result};
@@ -29,10 +30,11 @@ operators! {
     linear: Linear + Dense;
     permute: Permute;
     pool: MaxPool2d;
+    relu: Relu;
     reshape: Reshape, Flatten, Unflatten;
     slice: Slice, Split;
     state: ReadState, AssignState;
-    unary: Relu, Sigmoid, Tanh, Exp, Log, Sqrt, Rsqrt, Sin, Cos, Abs, Neg, Gelu, GeluTanh, Silu, Elu, LeakyRelu, Softplus,
+    unary: Sigmoid, Tanh, Exp, Log, Sqrt, Rsqrt, Sin, Cos, Abs, Neg, Gelu, GeluTanh, Silu, Elu, LeakyRelu, Softplus,
         Clamp, AddScalar, SubScalar, MulScalar, DivScalar, PowScalar;
     window: + Window, Images, PerAxis;
 }

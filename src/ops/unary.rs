@@ -8,6 +8,7 @@ use paste::paste;
 use slotgrad_kernels::unary::Unary;
 
 use super::support::*;
+use crate::task::{Fused, Member, Pair};
 
 /// The kernel of the function `O`.
 struct UnaryKernel<O>(Unary, PhantomData<O>);
@@ -18,7 +19,13 @@ macro_rules! functions {
         $(#[$documentation:meta])*
         $operator:ident $name:literal ($($(#[$about:meta])* $attribute:ident),*) = $function:expr,
         saves $saves:ident $(+ $flag:ident)?, $arguments:literal $x:literal => $y:literal;
-    )*) => { paste! { $(
+    )*) => { paste! {
+        /// The function that `member` applies, if it is one of these or a ReLU.
+        pub(super) fn function_of(member: Member<'_>) -> Option<Unary> {
+            member.operator::<super::Relu>().map(|_| Unary::Relu)$(.or(member.operator().map($operator::function)))*
+        }
+
+        $(
         functions!(@attributes $(#[$documentation])* $operator $($(#[$about])* $attribute)*);
         functions!(@saves $saves [$($flag)?] $operator [<$operator Call>] $name);
 
@@ -84,6 +91,10 @@ macro_rules! functions {
         }
 
         impl Rules for $operator {
+            fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+                super::fused::elementwise(pair)
+            }
+
             fn is_cheap(&self) -> bool {
                 true
             }
@@ -117,8 +128,6 @@ macro_rules! functions {
 }
 
 functions! {
-    /// `max(x, 0)`. NaN stays NaN.
-    Relu "relu" () = Unary::Relu, saves output, "" -2.0 => 0.0;
     /// `1 / (1 + exp(-x))`
     Sigmoid "sigmoid" () = Unary::Sigmoid, saves output + probabilities, "" 0.0 => 0.5;
     /// The hyperbolic tangent.

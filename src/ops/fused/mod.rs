@@ -1,0 +1,29 @@
+//! Operators that only the planner makes, each beside the rule that offers it.
+//!
+//! They never appear in a graph, so they are neither public nor registered. Each is made for the sizes of one plan.
+
+mod chain;
+mod product;
+
+use crate::task::{Fused, Pair, Value};
+
+/// The rule of the elementwise operators: to become the end of a product, or else part of a chain.
+pub(super) fn elementwise(pair: &Pair<'_>) -> Option<Fused> {
+    product::rule(pair).or_else(|| chain::rule(pair))
+}
+
+/// What the second operator of `pair` adds to the first's result, if it is an addition.
+fn addend(pair: &Pair<'_>) -> Option<Value> {
+    pair.second().operator::<super::Add>()?;
+    ["a", "b"].into_iter().filter_map(|slot| pair.second().value(slot)).find(|&value| value != pair.link())
+}
+
+fn is_relu(pair: &Pair<'_>) -> bool {
+    pair.second().operator::<super::Relu>().is_some()
+}
+
+/// An offer with the first operator's tensors in the `slots` of the same names, and the second's result as `y`.
+fn offer(operator: impl Into<crate::task::DynOperator>, pair: &Pair<'_>, slots: &[&'static str]) -> Fused {
+    let fused = Fused::new(operator).bind("y", pair.second().values("y"));
+    slots.iter().fold(fused, |fused, slot| fused.bind(slot, pair.first().values(slot)))
+}

@@ -1,0 +1,77 @@
+//! ReLU, which keeps a bit for each element and so neither its input nor its output.
+
+use slotgrad_kernels::relu;
+use slotgrad_kernels::unary::Unary;
+
+use super::support::*;
+use crate::task::{Fused, Pair};
+
+/// `max(x, 0)`. NaN stays NaN.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Relu;
+
+#[operator(Relu, name = "relu", kernel = ReluKernel, rules)]
+pub struct ReluCall<S: Shape, E: Float> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output(in_place = x, grad_in_place = x)]
+    y: Tensor<S, E>,
+    #[stash]
+    mask: [f32],
+}
+
+impl Rules for Relu {
+    fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+        super::fused::elementwise(pair)
+    }
+}
+
+struct ReluKernel;
+
+impl Kernel for ReluKernel {
+    type Op = Relu;
+    type Device = Cpu;
+
+    fn init(_: &Relu, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        s.mask.resize(if s.x.needs_grad() { relu::mask_len(s.x.count()) } else { 0 });
+        share_order([s.x, s.y]);
+        Ok(Self)
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        match t.mask.overwrite() {
+            [] => Unary::Relu.forward(&cpu.engine, t.x.read(), t.y.overwrite()),
+            mask => relu::forward(&cpu.engine, t.x.read(), t.y.overwrite(), mask),
+        }
+        Ok(())
+    }
+}
+
+impl BackwardKernel for ReluKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let Some(dx) = t.x.grad_target() {
+            relu::backward(&cpu.engine, t.mask.read(), t.y.grad(), dx);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Shape, E: Element> Tensor<'_, S, E> {
+    /// `max(x, 0)`. NaN stays NaN.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant([2], &[-2f32, 3.0]).relu().output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [0.0, 3.0]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn relu(self) -> Self
+    where
+        E: Float,
+    {
+        self.apply(Relu).typed()
+    }
+}
