@@ -31,6 +31,17 @@ pub use session::{Feed, Seeds, Session, Weights};
 pub use slotgrad_macros::operator;
 pub use task::element::{Element, ElementType, Float, Integer, Number, SameElement};
 
+/// Has `cargo test` run the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/memory.md")]
+    struct Memory;
+    #[doc = include_str!("../docs/formats.md")]
+    struct Formats;
+}
+
 /// What a program that builds and trains a model needs: `use slotgrad::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
