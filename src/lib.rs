@@ -48,7 +48,7 @@ pub mod prelude {
     pub use crate::{
         Device, Dim, Feed, Graph, GraphBuilder, Init, Input, Output, Result, Seeds, Session, Tensor, Weights, axes,
         axis::EndsWith,
-        ops::{Dense, Filters, Window},
+        ops::{Attend, Classes, Dense, Filters, Norm, Window},
         optim::{Adagrad, Adam, AdamW, RmsProp, Schedule, Sgd},
     };
 }

@@ -169,6 +169,6 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         let dims = AnyDims(vec![count.erase(), channels, window.size[0].into(), window.size[1].into()]);
         let (weight, bias) = self.erase().parameters(dims, bias.then_some(count.erase()), init);
         let conv = Conv2d { stride: window.stride.unwrap_or(ones()), padding: window.padding, dilation: window.dilation, groups };
-        self.apply(conv).bind("weight", weight).bind_all("bias", bias).typed()
+        window.admit(self.erase(), &["dilation"]).apply(conv).bind("weight", weight).bind_all("bias", bias).typed()
     }
 }

@@ -1,9 +1,9 @@
-//! The cross-entropy of logits against class labels.
+//! The cross-entropy of logits against class labels, or against probabilities.
 
 use slotgrad_kernels::loss::{self, Classification, Truth};
 
 use super::support::*;
-use crate::Integer;
+use crate::{Call, Integer};
 use crate::task::Reduced;
 
 /// How a loss combines its samples.
@@ -62,7 +62,7 @@ pub struct CrossEntropyCall<L: Shape, C: Axis, T: Shape, E: Float, I: Integer> {
 
 impl Rules for CrossEntropy {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
-        ensure!((0.0..=1.0).contains(&self.smoothing), Setting, "the smoothing is {}, but must lie between 0 and 1", self.smoothing);
+        check_share("smoothing", self.smoothing)?;
         s.loss.set(if self.reduction == Reduction::None { s.labels.axes() } else { &[] });
         Ok(())
     }
@@ -105,8 +105,133 @@ impl BackwardKernel for CrossEntropyKernel {
     }
 }
 
+/// `-Σ probabilities log softmax(logits)` over the last axis.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SoftCrossEntropy {
+    /// The share of the target that is spread evenly over the classes.
+    pub smoothing: f32,
+    /// How the samples are combined.
+    pub reduction: Reduction,
+}
+
+#[operator(SoftCrossEntropy, name = "soft_cross_entropy", kernel = SoftKernel, rules)]
+pub struct SoftCrossEntropyCall<L: Shape, C: Axis, T: Shape, E: Float> {
+    #[input(saved, logits)]
+    logits: Tensor<(L, C), E>,
+    #[input(saved)]
+    probabilities: Tensor<(L, C), E>,
+    #[input(saved, no_grad)]
+    class_weights: Option<Tensor<(C,)>>,
+    #[output]
+    loss: Tensor<T>,
+    /// What the mean divides by.
+    #[output(no_grad)]
+    denominator: Tensor<()>,
+    #[stash]
+    log_sums: [f32],
+}
+
+impl Rules for SoftCrossEntropy {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        check_share("smoothing", self.smoothing)?;
+        s.loss.set(&s.logits.axes()[..if self.reduction == Reduction::None { s.logits.rank() - 1 } else { 0 }]);
+        Ok(())
+    }
+
+    fn reduction(&self) -> Option<Reduced> {
+        CrossEntropy { reduction: self.reduction, ..CrossEntropy::default() }.reduction()
+    }
+}
+
+struct SoftKernel(loss::CrossEntropy);
+
+impl Kernel for SoftKernel {
+    type Op = SoftCrossEntropy;
+    type Device = Cpu;
+
+    fn init(op: &SoftCrossEntropy, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        let (rows, classes) = rows_and_width(s.logits.sizes());
+        let kernel = loss::CrossEntropy { rows, classes, ignored: None, smoothing: op.smoothing, reduction: op.reduction.into() };
+        s.log_sums.resize(kernel.stash_len());
+        Ok(Self(kernel))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let truth = Truth::Probabilities(t.probabilities.read());
+        let inputs = Classification { logits: t.logits.read(), truth, weights: t.class_weights.read() };
+        let denominator = self.0.forward(&cpu.engine, inputs, t.loss.overwrite(), t.log_sums.overwrite());
+        t.denominator.overwrite()[0] = denominator.expect("only labels can be out of range");
+        Ok(())
+    }
+}
+
+impl BackwardKernel for SoftKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let truth = Truth::Probabilities(t.probabilities.read());
+        let inputs = Classification { logits: t.logits.read(), truth, weights: t.class_weights.read() };
+        let (dlogits, dtruth) = (t.logits.grad_target(), t.probabilities.grad_target());
+        let done = self.0.backward(&cpu.engine, inputs, t.log_sums.read(), t.loss.grad(), dlogits, dtruth);
+        done.expect("only labels can be out of range");
+        Ok(())
+    }
+}
+
+/// The options of a cross-entropy whose classes lie along `A`. The bare axis gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Classes<'g, A: Axis> {
+    ignored: Option<i64>,
+    smoothing: f32,
+    weights: Option<Tensor<'g, (A,)>>,
+}
+
+impl<'g, A: Axis> Classes<'g, A> {
+    /// Classes along `axis` that all count the same.
+    pub fn new(_axis: A) -> Self {
+        Self { ignored: None, smoothing: 0.0, weights: None }
+    }
+
+    /// Samples with this label have no loss, and do not count toward the mean.
+    pub fn ignore(self, label: i64) -> Self {
+        Self { ignored: Some(label), ..self }
+    }
+
+    /// Spreads this share of each target evenly over the classes.
+    pub fn smoothing(self, smoothing: f32) -> Self {
+        Self { smoothing, ..self }
+    }
+
+    /// A weight for each class. The mean over labels then divides by their total weight.
+    pub fn weights(self, weights: Tensor<'g, (A,)>) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    #[track_caller]
+    fn against_labels(self, logits: AnyTensor<'g>, axis: usize, labels: AnyTensor<'g>, reduction: Reduction) -> Call<'g> {
+        let operator = CrossEntropy { ignored: self.ignored, smoothing: self.smoothing, reduction };
+        logits.moved_last(axis, logits.rank()).apply(operator).bind("labels", labels).bind_all("class_weights", self.weights)
+    }
+
+    #[track_caller]
+    fn against_probabilities(self, mut logits: AnyTensor<'g>, axis: usize, target: AnyTensor<'g>, reduction: Reduction) -> Call<'g> {
+        if self.ignored.is_some() {
+            logits = logits.fail(ErrorKind::Setting, "probabilities have no label to ignore: leave `ignore` out".into());
+        }
+        let call = logits.moved_last(axis, logits.rank()).apply(SoftCrossEntropy { smoothing: self.smoothing, reduction });
+        call.bind("probabilities", target.moved_last(axis, target.rank())).bind_all("class_weights", self.weights)
+    }
+}
+
+impl<A: Axis> From<A> for Classes<'_, A> {
+    fn from(axis: A) -> Self {
+        Self::new(axis)
+    }
+}
+
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
-    /// The mean cross-entropy of these logits, whose classes lie along `axis`, against a label for each sample.
+    /// The mean cross-entropy of these logits against a label for each sample. `classes` is their axis, or [`Classes`].
     ///
     /// ```
     /// # use slotgrad::prelude::*;
@@ -119,13 +244,54 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn cross_entropy<A: Axis, T, I: Integer, Place>(self, _axis: A, labels: Tensor<'g, T, I>) -> Tensor<'g, ()>
+    pub fn cross_entropy<A: Axis, T, I: Integer, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, ()>
     where
         S: Has<A, Place>,
         T: SameAxes<S::Without>,
         E: Float,
     {
-        let logits = self.erase().moved_last(position::<S, A, Place>(), crate::axis::rank::<S>());
-        logits.apply(CrossEntropy::default()).bind("labels", labels).typed()
+        classes.into().against_labels(self.erase(), position::<S, A, Place>(), labels.erase(), Reduction::Mean).typed()
+    }
+
+    /// The [`cross_entropy`](Self::cross_entropy) of each sample, to be weighted or summed.
+    #[track_caller]
+    pub fn cross_entropy_each<A: Axis, T, I: Integer, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, S::Without>
+    where
+        S: Has<A, Place>,
+        T: SameAxes<S::Without>,
+        E: Float,
+    {
+        classes.into().against_labels(self.erase(), position::<S, A, Place>(), labels.erase(), Reduction::None).typed()
+    }
+
+    /// The mean cross-entropy of these logits against a probability for each sample and class.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Class);
+    /// # let g = GraphBuilder::new();
+    /// let (logits, target) = (g.constant((Class.of(2),), &[3f32, 3.]), g.constant((Class.of(2),), &[0.2f32, 0.8]));
+    /// let loss = logits.soft_cross_entropy(Class, target).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert!((session.predict(&Feed::new(), loss)?[0] - 2f32.ln()).abs() < 1e-6);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn soft_cross_entropy<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(self, classes: impl Into<Classes<'g, A>>, probabilities: Tensor<'g, T, F>) -> Tensor<'g, ()>
+    where
+        S: Has<A, Place>,
+        E: Float,
+    {
+        classes.into().against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::Mean).typed()
+    }
+
+    /// The [`soft_cross_entropy`](Self::soft_cross_entropy) of each sample, to be weighted or summed.
+    #[track_caller]
+    pub fn soft_cross_entropy_each<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(self, classes: impl Into<Classes<'g, A>>, probabilities: Tensor<'g, T, F>) -> Tensor<'g, S::Without>
+    where
+        S: Has<A, Place>,
+        E: Float,
+    {
+        classes.into().against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::None).typed()
     }
 }

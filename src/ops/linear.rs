@@ -4,7 +4,7 @@ use slotgrad_kernels::linear;
 use slotgrad_kernels::matmul::Epilogue;
 
 use super::support::*;
-use crate::axis::{HasLast, WithLast};
+use crate::axis::{AnyShape, HasLast, WithLast};
 
 /// `y = x · weightᵀ + bias`, over the last axis.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -58,12 +58,31 @@ pub struct Dense<A: Axis> {
     outputs: Dim<A>,
     bias: bool,
     init: Option<Init>,
+    activation: Option<Activation>,
+    l1: f32,
+    l2: f32,
+}
+
+/// A function that a [`Dense`] layer can end with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// [`Tensor::relu`]
+    Relu,
+    /// [`Tensor::sigmoid`]
+    Sigmoid,
+    /// [`Tensor::tanh`]
+    Tanh,
+    /// [`Tensor::gelu`]
+    Gelu,
+    /// [`Tensor::silu`]
+    Silu,
 }
 
 impl<A: Axis> Dense<A> {
     /// A layer with a bias. As in PyTorch, both it and the weight start uniform within `1 / sqrt(inputs)`.
     pub fn new(outputs: Dim<A>) -> Self {
-        Self { outputs, bias: true, init: None }
+        Self { outputs, bias: true, init: None, activation: None, l1: 0.0, l2: 0.0 }
     }
 
     /// Whether the layer has a bias.
@@ -74,6 +93,21 @@ impl<A: Axis> Dense<A> {
     /// How the weight starts. The bias then starts at zero.
     pub fn init(self, init: Init) -> Self {
         Self { init: Some(init), ..self }
+    }
+
+    /// Applies a function to the outputs.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
+    }
+
+    /// Adds `factor Σ |weight|` to the graph's [penalty](crate::GraphBuilder::penalty).
+    pub fn l1_penalty(self, factor: f32) -> Self {
+        Self { l1: factor, ..self }
+    }
+
+    /// Adds `factor Σ weight²` to the graph's [penalty](crate::GraphBuilder::penalty).
+    pub fn l2_penalty(self, factor: f32) -> Self {
+        Self { l2: factor, ..self }
     }
 }
 
@@ -102,10 +136,54 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         S: HasLast,
         E: Float,
     {
-        let Dense { outputs, bias, init } = options.into();
+        let Dense { outputs, bias, init, activation, l1, l2 } = options.into();
         let _scope = self.graph().enter(name.as_ref());
         let inputs = self.erase().dim_at(crate::axis::rank::<S>() - 1);
         let (weight, bias) = self.erase().parameters(AnyDims(vec![outputs.erase(), inputs]), bias.then_some(outputs.erase()), init);
-        self.apply(Linear).bind("weight", weight).bind_all("bias", bias).typed()
+        if l1 != 0.0 || l2 != 0.0 {
+            penalise(Tensor::<AnyShape, E>::assume(weight).to_f32(), l1, l2);
+        }
+        let y: Tensor<_, E> = self.apply(Linear).bind("weight", weight).bind_all("bias", bias).typed();
+        match activation {
+            None => y,
+            Some(Activation::Relu) => y.relu(),
+            Some(Activation::Sigmoid) => y.sigmoid(),
+            Some(Activation::Tanh) => y.tanh(),
+            Some(Activation::Gelu) => y.gelu(),
+            Some(Activation::Silu) => y.silu(),
+        }
+    }
+
+    /// `x · weightᵀ` over the last axis, with a weight that exists already, as a tied embedding table does.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Seq, Vocab, Embed);
+    /// # let g = GraphBuilder::new();
+    /// let table = g.weight("tokens", (Vocab.of(50), Embed.of(8)), Init::normal(0.0, 0.02));
+    /// let logits = g.index_input("ids", (Seq.of(5),)).1.embedding_with(table).linear_with(table);
+    /// assert_eq!(logits.size(Vocab), 50);
+    /// ```
+    #[track_caller]
+    pub fn linear_with<A: Axis, B: Axis, F: SameElement<E>>(self, weight: Tensor<'g, (A, B), F>) -> Tensor<'g, WithLast<S, A>, E>
+    where
+        S: HasLast,
+        (A, B): SameAxes<(A, S::Last)>,
+        E: Float,
+    {
+        self.apply(Linear).bind("weight", weight).typed()
+    }
+}
+
+#[track_caller]
+fn penalise(weight: Tensor<'_, AnyShape>, l1: f32, l2: f32) {
+    if ![l1, l2].iter().all(|factor| (0.0..f32::INFINITY).contains(factor)) {
+        weight.erase().fail(ErrorKind::Setting, format!("the penalties are {l1} and {l2}, but must be finite and at least 0"));
+    }
+    if l1 > 0.0 {
+        weight.graph().add_penalty(weight.abs().sum_all() * l1);
+    }
+    if l2 > 0.0 {
+        weight.graph().add_penalty((weight * weight).sum_all() * l2);
     }
 }

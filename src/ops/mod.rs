@@ -22,17 +22,28 @@ macro_rules! operators {
 
 operators! {
     arithmetic: Add, Sub, Mul, Div, Maximum, Minimum, Pow;
+    attention: Attention + Attend, Heads;
     broadcast: Broadcast;
     cast: Cast, Detach, Rename;
+    channel_norm: BatchNorm, GroupNorm + RunningNorm;
+    concat: Concat;
     conv: Conv2d + Filters;
-    cross_entropy: CrossEntropy + Reduction;
+    cross_entropy: CrossEntropy, SoftCrossEntropy + Classes, Reduction;
+    dropout: Dropout;
+    embedding: Embedding, EmbeddingBag;
     extreme: ArgMax;
-    linear: Linear + Dense;
+    layer_norm: LayerNorm, RmsNorm + Norm;
+    linear: Linear + Activation, Dense;
+    matmul: Matmul + Multiplies;
     permute: Permute;
-    pool: MaxPool2d;
+    pointwise_loss: MseLoss, L1Loss, HuberLoss, BinaryCrossEntropy, BinaryCrossEntropyWithLogits, KlDivergence;
+    pool: MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d, ResizeNearest, ResizeBilinear;
+    range: Arange, Count;
+    reduce: Sum, Mean;
     relu: Relu;
     reshape: Reshape, Flatten, Unflatten;
     slice: Slice, Split;
+    softmax: Softmax, LogSoftmax;
     state: ReadState, AssignState;
     unary: Sigmoid, Tanh, Exp, Log, Sqrt, Rsqrt, Sin, Cos, Abs, Neg, Gelu, GeluTanh, Silu, Elu, LeakyRelu, Softplus,
         Clamp, AddScalar, SubScalar, MulScalar, DivScalar, PowScalar;

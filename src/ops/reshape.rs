@@ -3,7 +3,6 @@
 use super::support::*;
 use crate::Dims;
 use crate::axis::{Unflattens, rank};
-use crate::task::Extent;
 
 /// Gives a tensor any axes with as many elements.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Reading and replacing a state, which is all that a state written with ordinary operators needs.
 
 use super::support::*;
-use crate::{SameElement, State};
+use crate::State;
 
 /// A copy of a state, as it is at this point of the graph.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

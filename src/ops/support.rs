@@ -7,10 +7,12 @@ pub(super) use crate::axis::{Has, HasAll, SameAxes, position, positions};
 pub(super) use crate::builder::dims::{AnyDim, AnyDims};
 pub(super) use crate::error::ensure;
 pub(super) use crate::task::{
-    Backward, BackwardKernel, Cpu, Forward, Kernel, Rules, Setup, Sizes, SlotSetup, Target, TensorType, View, ViewRule,
+    Backward, BackwardKernel, Cpu, Extent, Forward, Kernel, Rules, Setup, Sizes, SlotSetup, Target, TensorType, View,
+    ViewRule,
 };
 pub(super) use crate::{
-    AnyTensor, Axis, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Result, Shape, Tensor, operator,
+    AnyTensor, Axis, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Result, SameElement, Shape, Tensor,
+    operator,
 };
 
 /// The order of an image's axes in memory that the spatial kernels take: batch, height, width, channels.
@@ -66,6 +68,11 @@ pub(super) fn resized(tensor: &TensorType, position: usize, size: usize) -> Vec<
 }
 
 impl<'g> AnyTensor<'g> {
+    /// The number of axes, or 0 after a mistake.
+    pub(super) fn rank(self) -> usize {
+        self.tensor_type().map_or(0, |own| own.rank())
+    }
+
     /// Declares the `weight` and the `bias` of a layer on this tensor, in its element type. Without `init`, both start
     /// as in PyTorch, from the product of the weight's sizes after the first; with it, the bias starts at zero.
     #[track_caller]
@@ -87,3 +94,66 @@ impl<'g> AnyTensor<'g> {
         }
     }
 }
+
+/// Checks that `axes` are different axes of `tensor`.
+pub(super) fn check_axes(tensor: &TensorType, axes: &[usize]) -> Result<()> {
+    axes.iter().try_for_each(|&axis| tensor.axis(axis).map(drop))?;
+    ensure!(crate::task::layout::are_distinct(axes), Size, "the axes {axes:?} must all differ");
+    Ok(())
+}
+
+/// The axes of `tensor` that a reduction over `axes` leaves.
+pub(super) fn without<'a>(tensor: &'a TensorType, axes: &[usize]) -> Result<Vec<&'a Extent>> {
+    check_axes(tensor, axes)?;
+    Ok((0..tensor.rank()).filter(|axis| !axes.contains(axis)).map(|axis| &tensor.axes()[axis]).collect())
+}
+
+/// Checks a probability, or another share of a whole.
+pub(super) fn check_share(name: &str, share: f32) -> Result<()> {
+    ensure!((0.0..=1.0).contains(&share), Setting, "the {name} is {share}, but must lie between 0 and 1");
+    Ok(())
+}
+
+/// Declares the attributes of an operator that works along one axis.
+macro_rules! along_axis {
+    ($(#[$documentation:meta])* $operator:ident) => {
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $operator {
+            /// The position of the axis.
+            pub axis: usize,
+        }
+
+        impl $operator {
+            /// Along the axis at this position.
+            pub fn new(axis: usize) -> Self {
+                Self { axis }
+            }
+        }
+    };
+}
+
+/// Declares the attributes of an operator that works over several axes.
+macro_rules! over_axes {
+    ($(#[$documentation:meta])* $operator:ident) => {
+        $(#[$documentation])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $operator {
+            /// The positions of the axes.
+            pub axes: Vec<usize>,
+        }
+
+        impl $operator {
+            /// Over the axes at these positions.
+            pub fn new(axes: Vec<usize>) -> Self {
+                Self { axes }
+            }
+        }
+    };
+}
+
+pub(super) use {along_axis, over_axes};

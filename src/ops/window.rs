@@ -14,6 +14,9 @@ pub struct Window<A> {
     pub(super) stride: Option<[usize; 2]>,
     pub(super) padding: [usize; 2],
     pub(super) dilation: [usize; 2],
+    pub(super) ceil_mode: bool,
+    pub(super) count_padding: bool,
+    pub(super) output_padding: [usize; 2],
     axes: PhantomData<A>,
 }
 
@@ -46,7 +49,7 @@ impl Sealed for [usize; 2] {
 impl<A: Shape> Window<A> {
     /// A window of `size` positions along each of `axes`.
     pub fn new(_axes: A, size: impl PerAxis<A>) -> Self {
-        Self { size: size.pair(), stride: None, padding: [0; 2], dilation: [1; 2], axes: PhantomData }
+        Self { size: size.pair(), stride: None, padding: [0; 2], dilation: [1; 2], ceil_mode: false, count_padding: true, output_padding: [0; 2], axes: PhantomData }
     }
 
     /// The distance from one window to the next. The default is 1 for a convolution, and the size for a pooling.
@@ -62,6 +65,36 @@ impl<A: Shape> Window<A> {
     /// The distance between the positions that a window reads. The default is 1.
     pub fn dilation(self, dilation: impl PerAxis<A>) -> Self {
         Self { dilation: dilation.pair(), ..self }
+    }
+
+    /// For a pooling: whether a last window may stick out of the padding. The default is no.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// For an average pooling: whether the padding's zeros count toward the divisor. The default is yes.
+    pub fn count_padding(self, count_padding: bool) -> Self {
+        Self { count_padding, ..self }
+    }
+
+    /// For a transposed convolution: how many positions the output gains at its end. The default is 0.
+    pub fn output_padding(self, output_padding: impl PerAxis<A>) -> Self {
+        Self { output_padding: output_padding.pair(), ..self }
+    }
+
+    /// `x`, unless the window has an optional setting that is not among those `known` to the layer.
+    #[track_caller]
+    pub(super) fn admit<'g>(&self, x: AnyTensor<'g>, known: &[&str]) -> AnyTensor<'g> {
+        let settings = [
+            ("dilation", self.dilation != ones()),
+            ("ceil_mode", self.ceil_mode),
+            ("count_padding", !self.count_padding),
+            ("output_padding", self.output_padding != [0; 2]),
+        ];
+        match settings.into_iter().find(|(name, is_set)| *is_set && !known.contains(name)) {
+            Some((name, _)) => x.fail(ErrorKind::Setting, format!("this layer's window has no `{name}`: leave it out")),
+            None => x,
+        }
     }
 }
 

@@ -1,0 +1,261 @@
+//! Scaled dot-product attention.
+
+use std::marker::PhantomData;
+
+use slotgrad_kernels::attention::{self, Gradients, Inputs, Saved, Strided, StridedTarget};
+
+use super::Broadcast;
+use super::support::*;
+use crate::Call;
+use crate::task::{Mode, Random};
+
+/// `dropout(softmax(scale q · kᵀ + bias)) · v` over the keys that a query sees, without ever holding the scores.
+///
+/// A query that sees no key has zero output and zero gradients.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Whether query `i` sees only the keys up to `i`.
+    pub causal: bool,
+    /// What multiplies the scores. The default is `1 / sqrt(depth)`.
+    pub scale: Option<f32>,
+    /// In training, the chance that a probability is dropped.
+    pub dropout: f32,
+}
+
+#[operator(Attention, name = "attention", kernel = AttentionKernel, rules)]
+pub struct AttentionCall<B: Axis, H: Axis, G: Axis, Q: Axis, K: Axis, D: Axis, V: Axis, E: Float> {
+    #[input(saved)]
+    q: Tensor<(B, H, Q, D), E>,
+    /// Each of its heads serves a group of neighbouring query heads.
+    #[input(saved)]
+    k: Tensor<(B, G, K, D), E>,
+    #[input(saved)]
+    v: Tensor<(B, G, K, V), E>,
+    /// True where a query sees a key.
+    #[input(saved)]
+    mask: Option<Tensor<(B, H, Q, K), bool>>,
+    #[input(saved)]
+    bias: Option<Tensor<(B, H, Q, K), E>>,
+    #[output(saved)]
+    y: Tensor<(B, H, Q, V), E>,
+    #[stash]
+    log_sums: [f32],
+    #[scratch]
+    scratch: [f32],
+    #[argument]
+    mode: Mode,
+    #[argument]
+    random: Random,
+}
+
+impl Rules for Attention {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        let (heads, groups) = (s.q.axis(1)?, s.k.axis(1)?);
+        ensure!(heads.size().is_multiple_of(groups.size()), Size, "the queries' {heads} must be a multiple of the keys' {groups}");
+        ensure!(self.scale.is_none_or(f32::is_finite), Setting, "the scale must be finite");
+        check_share("dropout", self.dropout)
+    }
+}
+
+struct AttentionKernel {
+    attention: attention::Attention,
+    dropout: f32,
+    /// The strides of `q`, `k` and `v`, and those of their gradients.
+    inputs: [[usize; 3]; 3],
+    gradients: [[usize; 3]; 3],
+    /// Those of the mask and the bias.
+    scores: [[usize; 4]; 2],
+    output: [usize; 3],
+}
+
+impl AttentionKernel {
+    fn with(&self, random: Random) -> attention::Attention {
+        let dropout = (self.dropout > 0.0).then_some(attention::Dropout { probability: self.dropout, stream: random.0 });
+        attention::Attention { dropout, ..self.attention }
+    }
+
+    fn inputs<'a>(&self, qkv: [&'a [f32]; 3], mask: Option<&'a [u8]>, bias: Option<&'a [f32]>) -> Inputs<'a> {
+        let [q, k, v] = [0, 1, 2].map(|at| Strided { values: qkv[at], strides: self.inputs[at] });
+        let mask = mask.map(|values| Strided { values, strides: self.scores[0] });
+        Inputs { q, k, v, mask, bias: bias.map(|values| Strided { values, strides: self.scores[1] }) }
+    }
+}
+
+impl Kernel for AttentionKernel {
+    type Op = Attention;
+    type Device = Cpu;
+
+    fn init(op: &Attention, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) = (sizes_of(s.q.sizes()), sizes_of(s.v.sizes()));
+        let (scale, causal) = (op.scale.unwrap_or((depth.max(1) as f32).sqrt().recip()), op.causal);
+        let attention = attention::Attention { batch, heads, kv_heads, queries, keys, depth, value_depth, scale, causal, dropout: None };
+        s.log_sums.resize(attention.stash_len());
+        s.scratch.resize_each(attention.forward_scratch(&cpu.engine), attention.backward_scratch(&cpu.engine));
+        // With the heads inside the positions, merging them afterwards is a view.
+        s.y.set_order(&[0, 2, 1, 3]);
+        let mut qkv = [s.q, s.k, s.v];
+        for tensor in qkv.iter_mut().filter(|tensor| tensor.strides()[3] == 1 && tensor.order()[3] == 3) {
+            tensor.set_order(&tensor.order());
+            tensor.accept_strides();
+        }
+        let as_it_lies = |tensor: &mut SlotSetup| {
+            tensor.accept_strides();
+            sizes_of(tensor.strides())
+        };
+        Ok(Self {
+            attention,
+            dropout: if s.mode == Mode::Training { op.dropout } else { 0.0 },
+            inputs: qkv.each_ref().map(|tensor| sizes_of(&tensor.final_strides())),
+            gradients: qkv.each_ref().map(|tensor| sizes_of(&tensor.grad_strides())),
+            scores: [s.mask, s.bias].map(|tensor| tensor.map(as_it_lies).unwrap_or_default()),
+            output: sizes_of(&s.y.final_strides()),
+        })
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let inputs = self.inputs([t.q.read(), t.k.read(), t.v.read()], t.mask.read(), t.bias.read());
+        self.with(t.random).forward(&cpu.engine, inputs, t.y.overwrite(), self.output, t.log_sums.overwrite(), t.scratch.overwrite());
+        Ok(())
+    }
+}
+
+impl BackwardKernel for AttentionKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let inputs = self.inputs([t.q.read(), t.k.read(), t.v.read()], t.mask.read(), t.bias.read());
+        let [output, doutput] = [t.y.read(), t.y.grad()].map(|values| Strided { values, strides: self.output });
+        let [dq, dk, dv] = [(0, t.q.grad_target()), (1, t.k.grad_target()), (2, t.v.grad_target())]
+            .map(|(at, target)| target.map(|target| StridedTarget { target, strides: self.gradients[at] }));
+        let (saved, gradients) = (Saved { output, doutput, stash: t.log_sums.read() }, Gradients { dq, dk, dv, dbias: t.bias.grad_target() });
+        self.with(t.random).backward(&cpu.engine, inputs, saved, gradients, t.scratch.overwrite());
+        Ok(())
+    }
+}
+
+/// The options of an attention over the keys along `K`, with a mask that has the axes `M` and a bias that has `B`. The
+/// bare axis gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Attend<'g, K, M = (), B = ()> {
+    pub(super) operator: Attention,
+    pub(super) mask: Option<AnyTensor<'g>>,
+    pub(super) bias: Option<AnyTensor<'g>>,
+    axes: PhantomData<(K, M, B)>,
+}
+
+impl<K: Axis> Attend<'_, K> {
+    /// Every query sees every position along `keys`.
+    pub fn over(_keys: K) -> Self {
+        Self { operator: Attention::default(), mask: None, bias: None, axes: PhantomData }
+    }
+}
+
+impl<K: Axis> From<K> for Attend<'_, K> {
+    fn from(keys: K) -> Self {
+        Self::over(keys)
+    }
+}
+
+impl<'g, K, M, B> Attend<'g, K, M, B> {
+    /// Whether query `i` sees only the keys up to `i`.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { operator: Attention { causal, ..self.operator }, ..self }
+    }
+
+    /// What multiplies the scores. The default is `1 / sqrt(depth)`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { operator: Attention { scale: Some(scale), ..self.operator }, ..self }
+    }
+
+    /// In training, drops each probability with this chance.
+    pub fn dropout(self, dropout: f32) -> Self {
+        Self { operator: Attention { dropout, ..self.operator }, ..self }
+    }
+
+    /// A query sees a key only where `mask` is true. It has any of the scores' axes, such as `(Batch, Key)`, and is
+    /// repeated along the others.
+    pub fn mask<N: Shape>(self, mask: Tensor<'g, N, bool>) -> Attend<'g, K, N, B> {
+        Attend { operator: self.operator, mask: Some(mask.erase()), bias: self.bias, axes: PhantomData }
+    }
+
+    /// Adds `bias` to the scaled scores. It has any of their axes, and is repeated along the others.
+    pub fn bias<C: Shape, E: Float>(self, bias: Tensor<'g, C, E>) -> Attend<'g, K, M, C> {
+        Attend { operator: self.operator, mask: self.mask, bias: Some(bias.erase()), axes: PhantomData }
+    }
+}
+
+/// The axes of queries, keys or values: a batch, heads, positions and features.
+#[diagnostic::on_unimplemented(
+    message = "attention needs tensors with the four axes (batch, head, position, depth)",
+    label = "its axes are `{Self}`",
+    note = "make heads with `unflatten`, and put them before the positions with `permute`, which costs nothing"
+)]
+pub trait Heads: Shape {
+    /// The first axis.
+    type Batch: Axis;
+    /// The second.
+    type Head: Axis;
+    /// The third.
+    type Position: Axis;
+    /// The fourth.
+    type Depth: Axis;
+}
+
+#[diagnostic::do_not_recommend]
+impl<B: Axis, H: Axis, P: Axis, D: Axis> Heads for (B, H, P, D) {
+    type Batch = B;
+    type Head = H;
+    type Position = P;
+    type Depth = D;
+}
+
+/// The axes of the queries `S` with `A` in the place of their depth: those of the scores, or of the output.
+type PerQuery<S, A> = (<S as Heads>::Batch, <S as Heads>::Head, <S as Heads>::Position, A);
+
+/// Starts a call of `operator`. The mask and the bias each come with the positions of their axes among the scores'.
+#[track_caller]
+pub(super) fn attend<'g>(operator: Attention, [q, k, v]: [AnyTensor<'g>; 3], extras: [(Option<AnyTensor<'g>>, Vec<usize>); 2]) -> Call<'g> {
+    let mut call = q.apply(operator).bind("k", k).bind("v", v);
+    for (slot, (tensor, axes)) in ["mask", "bias"].into_iter().zip(extras) {
+        if let Some(tensor) = tensor {
+            let scores = AnyDims(vec![q.dim_at(0), q.dim_at(1), q.dim_at(2), k.dim_at(2)]);
+            call = call.bind(slot, tensor.apply(Broadcast::new(axes)).bind_sizes("to", scores).first());
+        }
+    }
+    call
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// The attention of these queries to `keys` and `values`, all with the axes (batch, head, position, depth). `over`
+    /// is the axis of the keys' positions, or an [`Attend`]. Fewer heads of keys than of queries give grouped queries.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Head, Seq, Depth);
+    /// # let g = GraphBuilder::new();
+    /// let v = g.constant((Batch.of(1), Head.of(1), Seq.of(2), Depth.of(1)), &[2f32, 4.]);
+    /// let y = (v * 0.0).attention(v, v, Attend::over(Seq).causal(true)).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [2., 3.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn attention<K: Axis, T, U, F: SameElement<E>, G: SameElement<E>, M, B, MaskPlace, BiasPlace>(
+        self,
+        keys: Tensor<'g, T, F>,
+        values: Tensor<'g, U, G>,
+        over: impl Into<Attend<'g, K, M, B>>,
+    ) -> Tensor<'g, PerQuery<S, U::Depth>, E>
+    where
+        S: Heads,
+        T: Heads + SameAxes<(S::Batch, <T as Heads>::Head, K, S::Depth)>,
+        U: Heads + SameAxes<(S::Batch, <T as Heads>::Head, K, <U as Heads>::Depth)>,
+        PerQuery<S, K>: HasAll<M, MaskPlace> + HasAll<B, BiasPlace>,
+        E: Float,
+    {
+        let Attend { operator, mask, bias, .. } = over.into();
+        let extras = [(mask, positions::<PerQuery<S, K>, M, MaskPlace>()), (bias, positions::<PerQuery<S, K>, B, BiasPlace>())];
+        attend(operator, [self.erase(), keys.erase(), values.erase()], extras).typed()
+    }
+}

@@ -1,0 +1,296 @@
+//! Norms with statistics for each channel, or for each group of channels.
+
+use slotgrad_kernels::norm;
+
+use super::layer_norm::{Norm, backward_buffers, check_eps, forward_buffers};
+use super::support::*;
+use crate::task::Mode;
+
+/// Normalises each channel over all other axes: in training by the batch's statistics, which it blends into the
+/// running ones, and in evaluation by the running ones.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct BatchNorm {
+    /// The position of the channels' axis. The default is 1.
+    pub axis: usize,
+    /// What is added to the variance. The default is 1e-5.
+    pub eps: f32,
+    /// The share of the running statistics that a batch's replace. The default is 0.1.
+    pub momentum: f32,
+    /// The mode to run in, whatever the session's is.
+    pub mode: Option<Mode>,
+}
+
+impl Default for BatchNorm {
+    fn default() -> Self {
+        Self { axis: 1, eps: 1e-5, momentum: 0.1, mode: None }
+    }
+}
+
+#[operator(BatchNorm, name = "batch_norm", kernel = BatchNormKernel, rules)]
+pub struct BatchNormCall<S: Shape, C: Axis, E: Float> {
+    #[input(saved)]
+    x: Tensor<S, E>,
+    #[weight(saved)]
+    weight: Option<Tensor<(C,)>>,
+    #[weight]
+    bias: Option<Tensor<(C,)>>,
+    #[state]
+    running_mean: Tensor<(C,)>,
+    #[state]
+    running_variance: Tensor<(C,)>,
+    #[output]
+    y: Tensor<S, E>,
+    #[stash]
+    statistics: [f32],
+    #[scratch]
+    scratch: [f32],
+    #[argument]
+    mode: Mode,
+}
+
+impl BatchNorm {
+    /// Checks the attributes, and that the running mean has a value for each channel of `x`.
+    pub(super) fn check(&self, x: &TensorType, running_mean: &TensorType) -> Result<()> {
+        check_eps(self.eps)?;
+        check_share("momentum", self.momentum)?;
+        check_channels(x.axis(self.axis)?, Some(running_mean))
+    }
+
+    /// The kernel for an input of these sizes, with no residual and no ReLU.
+    pub(super) fn kernel(&self, sizes: &[usize], mode: Mode) -> Result<norm::BatchNorm> {
+        let Self { axis, eps, momentum, .. } = *self;
+        let (rows, training) = (slotgrad_kernels::Axis::of(sizes, axis).lines(), self.mode.unwrap_or(mode) == Mode::Training);
+        ensure!(rows != 1 || !training, Size, "one value for each channel has no variance: train on larger batches");
+        Ok(norm::BatchNorm { rows, channels: sizes[axis], eps, momentum, training, residual: false, relu: false })
+    }
+}
+
+impl Rules for BatchNorm {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        self.check(s.x, s.running_mean)
+    }
+
+    fn is_cheap(&self) -> bool {
+        true
+    }
+}
+
+fn check_channels(channels: &Extent, values: Option<&TensorType>) -> Result<()> {
+    let count = values.map_or(channels.size(), TensorType::count);
+    ensure!(count == channels.size(), Size, "the input has {channels}, but the norm has values for {count} channels");
+    Ok(())
+}
+
+/// Asks for each of `tensors` with the axis at `position` innermost.
+pub(super) fn channels_last<const N: usize>(position: usize, tensors: [&mut SlotSetup; N]) {
+    for tensor in tensors {
+        tensor.set_order(&Vec::from_iter((0..tensor.sizes().len()).filter(|&axis| axis != position).chain([position])));
+    }
+}
+
+struct BatchNormKernel(norm::BatchNorm);
+
+impl Kernel for BatchNormKernel {
+    type Op = BatchNorm;
+    type Device = Cpu;
+
+    fn init(op: &BatchNorm, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        let norm = op.kernel(s.x.sizes(), s.mode)?;
+        channels_last(op.axis, [s.x, s.y]);
+        s.statistics.resize(norm.stash_len());
+        s.scratch.resize_each(norm.forward_scratch(&cpu.engine), norm.backward_scratch(&cpu.engine));
+        Ok(Self(norm))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let running = norm::Running { mean: t.running_mean.write(), variance: t.running_variance.write() };
+        self.0.forward(&cpu.engine, forward_buffers!(t, bias), Some(running), None);
+        Ok(())
+    }
+}
+
+impl BackwardKernel for BatchNormKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        self.0.backward(&cpu.engine, backward_buffers!(t, bias), None, None);
+        Ok(())
+    }
+}
+
+/// Normalises each group of neighbouring channels of each sample. The samples lie along the first axis.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GroupNorm {
+    /// The position of the channels' axis. The default is 1.
+    pub axis: usize,
+    /// How many groups the channels form. The default is 1.
+    pub groups: usize,
+    /// What is added to the variance. The default is 1e-5.
+    pub eps: f32,
+}
+
+impl Default for GroupNorm {
+    fn default() -> Self {
+        Self { axis: 1, groups: 1, eps: 1e-5 }
+    }
+}
+
+#[operator(GroupNorm, name = "group_norm", kernel = GroupNormKernel, rules)]
+pub struct GroupNormCall<S: Shape, C: Axis, D: Axis, E: Float> {
+    #[input(saved)]
+    x: Tensor<S, E>,
+    #[weight(saved)]
+    weight: Option<Tensor<(C,)>>,
+    #[weight]
+    bias: Option<Tensor<(D,)>>,
+    #[output]
+    y: Tensor<S, E>,
+    #[stash]
+    statistics: [f32],
+    #[scratch]
+    scratch: [f32],
+}
+
+impl Rules for GroupNorm {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        let (channels, groups) = (s.x.axis(self.axis)?, self.groups);
+        ensure!(self.axis > 0, Size, "the samples lie along the first axis, so {channels} must come after it");
+        ensure!(groups > 0 && channels.size().is_multiple_of(groups), Size, "{groups} groups do not divide {channels}");
+        check_channels(channels, s.weight)?;
+        check_channels(channels, s.bias)?;
+        check_eps(self.eps)
+    }
+
+    fn is_cheap(&self) -> bool {
+        true
+    }
+}
+
+struct GroupNormKernel(norm::GroupNorm);
+
+impl Kernel for GroupNormKernel {
+    type Op = GroupNorm;
+    type Device = Cpu;
+
+    fn init(op: &GroupNorm, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        let (samples, sample) = (s.x.sizes()[0], slotgrad_kernels::Axis::of(&s.x.sizes()[1..], op.axis - 1));
+        let norm = norm::GroupNorm { samples, positions: sample.lines(), channels: sample.len, groups: op.groups, eps: op.eps };
+        channels_last(op.axis, [s.x, s.y]);
+        s.statistics.resize(norm.stash_len());
+        s.scratch.resize_each(norm.forward_scratch(&cpu.engine), norm.backward_scratch(&cpu.engine));
+        Ok(Self(norm))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        self.0.forward(&cpu.engine, forward_buffers!(t, bias));
+        Ok(())
+    }
+}
+
+impl BackwardKernel for GroupNormKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        self.0.backward(&cpu.engine, backward_buffers!(t, bias));
+        Ok(())
+    }
+}
+
+/// The options of a batch norm whose channels lie along `A`. The bare axis gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RunningNorm<A: Axis> {
+    norm: Norm<A>,
+    operator: BatchNorm,
+}
+
+impl<A: Axis> RunningNorm<A> {
+    /// A batch norm with a weight that starts at 1, and a bias that starts at 0.
+    pub fn new(axis: A) -> Self {
+        Self { norm: Norm::new(axis), operator: BatchNorm::default() }
+    }
+
+    /// What is added to the variance. The default is 1e-5.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { operator: BatchNorm { eps, ..self.operator }, ..self }
+    }
+
+    /// The share of the running statistics that a batch's replace. The default is 0.1.
+    pub fn momentum(self, momentum: f32) -> Self {
+        Self { operator: BatchNorm { momentum, ..self.operator }, ..self }
+    }
+
+    /// Runs the layer in this mode, whatever the session's is. [`Mode::Evaluation`] freezes its statistics.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { operator: BatchNorm { mode: Some(mode), ..self.operator }, ..self }
+    }
+
+    /// Whether the layer has a weight.
+    pub fn weight(self, weight: bool) -> Self {
+        Self { norm: self.norm.weight(weight), ..self }
+    }
+
+    /// Whether the layer has a bias.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { norm: self.norm.bias(bias), ..self }
+    }
+}
+
+impl<A: Axis> From<A> for RunningNorm<A> {
+    fn from(axis: A) -> Self {
+        Self::new(axis)
+    }
+}
+
+impl<S: Shape, E: Element> Tensor<'_, S, E> {
+    /// A batch norm with the weights `name.weight` and `name.bias`, and the states `name.running_mean` and
+    /// `name.running_var`. `channels` is an axis, or a [`RunningNorm`].
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Channel, Height, Width);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Channel.of(3), Height.of(4), Width.of(4)));
+    /// x.batch_norm("norm", Channel).relu().output();
+    /// assert_eq!(g.build()?.parameter_count(), 2 * 3);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn batch_norm<A: Axis, Place>(self, name: impl AsRef<str>, channels: impl Into<RunningNorm<A>>) -> Self
+    where
+        S: Has<A, Place>,
+        E: Float,
+    {
+        let (RunningNorm { norm, operator }, axis, graph) = (channels.into(), position::<S, A, Place>(), self.graph());
+        let _scope = graph.enter(name.as_ref());
+        let ([weight, bias], dims) = (norm.parameters(self.erase(), &[axis]), || AnyDims(vec![self.erase().dim_at(axis)]));
+        let call = self.apply(BatchNorm { axis, ..operator }).bind_all("weight", weight).bind_all("bias", bias);
+        let call = call.bind("running_mean", graph.state("running_mean", dims(), Init::zeros()));
+        call.bind("running_variance", graph.state("running_var", dims(), Init::constant(1.0))).typed()
+    }
+
+    /// A group norm with the weights `name.weight` and `name.bias`. `channels` is an axis, or a [`Norm`]. The samples
+    /// lie along the first axis.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Channel);
+    /// # let g = GraphBuilder::new();
+    /// let x = g.constant((Batch.of(1), Channel.of(4)), &[1f32, 3., 10., 30.]);
+    /// let y = x.group_norm("norm", Channel, 2).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert!(session.predict(&Feed::new(), y)?.iter().all(|y| (y.abs() - 1.0).abs() < 1e-4));
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn group_norm<A: Axis, Place>(self, name: impl AsRef<str>, channels: impl Into<Norm<A>>, groups: usize) -> Self
+    where
+        S: Has<A, Place>,
+        E: Float,
+    {
+        let (norm, axis, _scope) = (channels.into(), position::<S, A, Place>(), self.graph().enter(name.as_ref()));
+        let [weight, bias] = norm.parameters(self.erase(), &[axis]);
+        let operator = GroupNorm { axis, groups, eps: norm.eps.unwrap_or(GroupNorm::default().eps) };
+        self.apply(operator).bind_all("weight", weight).bind_all("bias", bias).typed()
+    }
+}

@@ -1,0 +1,95 @@
+//! Dropout.
+
+use super::support::*;
+use crate::task::Mode;
+
+/// In training, zeroes each element with a probability, and divides the others by one minus it.
+///
+/// No mask is stored: backward draws it again. It depends on an element's row-major position, not on its layout.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Dropout {
+    /// The chance of being dropped.
+    pub probability: f32,
+}
+
+impl Dropout {
+    /// Drops with this probability.
+    pub fn new(probability: f32) -> Self {
+        Self { probability }
+    }
+}
+
+#[operator(Dropout, name = "dropout", kernel = DropoutKernel, rules)]
+pub struct DropoutCall<S: Shape, E: Float> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output(in_place = x, grad_in_place = x)]
+    y: Tensor<S, E>,
+    #[argument]
+    mode: Mode,
+    #[argument]
+    random: Random,
+}
+
+impl Rules for Dropout {
+    fn sizes(&self, _: Sizes<Self>) -> Result<()> {
+        check_share("probability", self.probability)
+    }
+}
+
+/// The probability, which is 0 in evaluation.
+struct DropoutKernel(f32);
+
+impl Kernel for DropoutKernel {
+    type Op = Dropout;
+    type Device = Cpu;
+
+    fn init(op: &Dropout, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        if s.mode == Mode::Training {
+            return Ok(Self(op.probability));
+        }
+        share_order([s.x, s.y]);
+        Ok(Self(0.0))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (x, y) = (t.x.read(), t.y.overwrite());
+        if self.0 > 0.0 {
+            t.random.0.dropout(&cpu.engine, self.0, x, Target::overwrite(y));
+        } else if let Some(x) = x {
+            y.copy_from_slice(x);
+        }
+        Ok(())
+    }
+}
+
+impl BackwardKernel for DropoutKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let Some(dx) = t.x.grad_target() {
+            t.random.0.dropout(&cpu.engine, self.0, t.y.grad(), dx);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Shape, E: Element> Tensor<'_, S, E> {
+    /// In training, zeroes each element with this probability, and scales the others to keep the mean.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant([2], &[1f32, 2.]).dropout(0.5).output();
+    /// let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [1., 2.], "prediction drops nothing");
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn dropout(self, probability: f32) -> Self
+    where
+        E: Float,
+    {
+        if probability == 0.0 { self } else { self.apply(Dropout::new(probability)).typed() }
+    }
+}

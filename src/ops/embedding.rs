@@ -1,0 +1,139 @@
+//! Rows of a table, looked up by number.
+
+use slotgrad_kernels::index;
+
+use super::support::*;
+use crate::Integer;
+use crate::axis::{HasLast, Leading, WithLast};
+
+/// The row of a table for each id.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Embedding;
+
+#[operator(Embedding, name = "embedding", kernel = EmbeddingKernel)]
+pub struct EmbeddingCall<L: Shape, V: Axis, W: Axis, I: Integer, E: Float> {
+    #[input(saved)]
+    ids: Tensor<L, I>,
+    #[weight]
+    table: Tensor<(V, W), E>,
+    #[output]
+    y: Tensor<(L, W), E>,
+}
+
+/// The sum or the mean of a table's rows for each bag of ids. A bag lies along the last axis.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EmbeddingBag {
+    /// Whether to take the mean rather than the sum.
+    pub mean: bool,
+}
+
+#[operator(EmbeddingBag, name = "embedding_bag", kernel = BagKernel)]
+pub struct EmbeddingBagCall<L: Shape, B: Axis, V: Axis, W: Axis, I: Integer, E: Float> {
+    #[input(saved)]
+    ids: Tensor<(L, B), I>,
+    #[weight]
+    table: Tensor<(V, W), E>,
+    #[output]
+    y: Tensor<(L, W), E>,
+}
+
+/// Declares each kernel, from the number of bags, their length, and whether to take their mean.
+macro_rules! kernels {
+    ($($kernel:ident for $operator:ident = |$op:pat_param, $ids:ident| $bags:expr;)*) => {$(
+        struct $kernel(index::Embedding);
+
+        impl Kernel for $kernel {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init($op: &$operator, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+                let ([rows, width], $ids) = (sizes_of(s.table.sizes()), s.ids);
+                let ((bags, bag_len), mean) = $bags;
+                Ok(Self(index::Embedding { rows, width, bags, bag_len, mean }))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                let done = self.0.forward(&cpu.engine, t.ids.read(), t.table.read(), t.y.overwrite());
+                done.map_err(|error| bad_index("id", "rows", error))
+            }
+        }
+
+        impl BackwardKernel for $kernel {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                let Some(dtable) = t.table.grad_target() else { return Ok(()) };
+                let done = self.0.backward(&cpu.engine, t.ids.read(), t.y.grad(), dtable);
+                done.map_err(|error| bad_index("id", "rows", error))
+            }
+        }
+    )*};
+}
+
+kernels! {
+    EmbeddingKernel for Embedding = |_, ids| ((ids.count(), 1), false);
+    BagKernel for EmbeddingBag = |op, ids| (rows_and_width(ids.sizes()), op.mean);
+}
+
+impl<'g, S: Shape, I: Element> Tensor<'g, S, I> {
+    /// Looks these ids up in the new table `name.weight`, which starts from the standard normal distribution.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Seq, Vocab, Embed);
+    /// # let g = GraphBuilder::new();
+    /// let (_, ids) = g.index_input("ids", (Batch.up_to(8), Seq.of(5)));
+    /// let x: Tensor<(Batch, Seq, Embed)> = ids.embedding("tokens", Vocab.of(100), Embed.of(16));
+    /// assert_eq!(x.size(Embed), 16);
+    /// ```
+    #[track_caller]
+    pub fn embedding<V: Axis, W: Axis>(self, name: impl AsRef<str>, rows: Dim<V>, width: Dim<W>) -> Tensor<'g, S::Then<W>>
+    where
+        S: Leading,
+        I: Integer,
+    {
+        let _scope = self.graph().enter(name.as_ref());
+        self.embedding_with(self.graph().weight("weight", (rows, width), Init::normal(0.0, 1.0)))
+    }
+
+    /// Looks these ids up in `table`, which may start in another way, or be tied to another layer.
+    #[track_caller]
+    pub fn embedding_with<V: Axis, W: Axis, E: Float>(self, table: Tensor<'g, (V, W), E>) -> Tensor<'g, S::Then<W>, E>
+    where
+        S: Leading,
+        I: Integer,
+    {
+        self.apply(Embedding).bind("table", table).typed()
+    }
+
+    /// For each bag of ids along the last axis, the sum of their rows in `table`.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Bag, Item, Embed);
+    /// # let g = GraphBuilder::new();
+    /// let table = g.constant((Item.of(3), Embed.of(1)), &[1f32, 10., 100.]);
+    /// let y = g.constant((Bag.of(3),), &[0, 2, 2]).embedding_bag_sum(table).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [201.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn embedding_bag_sum<V: Axis, W: Axis, E: Float>(self, table: Tensor<'g, (V, W), E>) -> Tensor<'g, WithLast<S, W>, E>
+    where
+        S: HasLast,
+        I: Integer,
+    {
+        self.apply(EmbeddingBag { mean: false }).bind("table", table).typed()
+    }
+
+    /// As [`embedding_bag_sum`](Self::embedding_bag_sum), with the mean of the rows. An empty bag gives zeros.
+    #[track_caller]
+    pub fn embedding_bag_mean<V: Axis, W: Axis, E: Float>(self, table: Tensor<'g, (V, W), E>) -> Tensor<'g, WithLast<S, W>, E>
+    where
+        S: HasLast,
+        I: Integer,
+    {
+        self.apply(EmbeddingBag { mean: true }).bind("table", table).typed()
+    }
+}

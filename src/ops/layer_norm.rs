@@ -1,0 +1,250 @@
+//! Norms over the features of each sample.
+
+use std::marker::PhantomData;
+
+use slotgrad_kernels::norm;
+
+use super::support::*;
+use super::{Flatten, Reshape};
+use crate::task::DynOperator;
+
+macro_rules! norms {
+    ($(
+        $(#[$documentation:meta])*
+        $operator:ident $name:literal $call:ident $kernel:ident, eps: $eps:literal, centered: $centered:literal $(, $bias:ident)?;
+    )*) => {$(
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $operator {
+            #[doc = concat!("What is added under the root. The default is ", stringify!($eps), ".")]
+            pub eps: f32,
+        }
+
+        impl Default for $operator {
+            fn default() -> Self {
+                Self { eps: $eps }
+            }
+        }
+
+        #[operator($operator, name = $name, kernel = $kernel, rules)]
+        pub struct $call<L: Shape, A: Axis, E: Float> {
+            #[input(saved)]
+            x: Tensor<(L, A), E>,
+            #[weight(saved)]
+            weight: Option<Tensor<(A,)>>,
+            $(#[weight] $bias: Option<Tensor<(A,)>>,)?
+            #[output]
+            y: Tensor<(L, A), E>,
+            #[stash]
+            statistics: [f32],
+            #[scratch]
+            scratch: [f32],
+        }
+
+        impl Rules for $operator {
+            fn sizes(&self, _: Sizes<Self>) -> Result<()> {
+                check_eps(self.eps)
+            }
+
+            fn is_cheap(&self) -> bool {
+                true
+            }
+        }
+
+        struct $kernel(norm::LayerNorm);
+
+        impl Kernel for $kernel {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init(op: &$operator, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+                let (rows, width) = rows_and_width(s.x.sizes());
+                let norm = norm::LayerNorm { rows, width, eps: op.eps, centered: $centered };
+                s.statistics.resize(norm.stash_len());
+                s.scratch.resize_each(norm.forward_scratch(&cpu.engine), norm.backward_scratch(&cpu.engine));
+                Ok(Self(norm))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.forward(&cpu.engine, forward_buffers!(t $(, $bias)?));
+                Ok(())
+            }
+        }
+
+        impl BackwardKernel for $kernel {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.backward(&cpu.engine, backward_buffers!(t $(, $bias)?));
+                Ok(())
+            }
+        }
+    )*};
+}
+
+/// What a norm's kernel takes in forward, from the slots that all norms have.
+macro_rules! forward_buffers {
+    ($t:ident $(, $bias:ident)?) => {
+        slotgrad_kernels::norm::Forward {
+            x: $t.x.read(),
+            weight: $t.weight.read(),
+            bias: None$(.or($t.$bias.read()))?,
+            y: $t.y.overwrite(),
+            stash: $t.statistics.overwrite(),
+            scratch: $t.scratch.overwrite(),
+        }
+    };
+}
+
+/// What it takes in backward.
+macro_rules! backward_buffers {
+    ($t:ident $(, $bias:ident)?) => {
+        slotgrad_kernels::norm::Backward {
+            x: $t.x.read(),
+            weight: $t.weight.read(),
+            stash: $t.statistics.read(),
+            dy: $t.y.grad(),
+            dx: $t.x.grad_target(),
+            dweight: $t.weight.grad_target(),
+            dbias: None$(.or($t.$bias.grad_target()))?,
+            scratch: $t.scratch.overwrite(),
+        }
+    };
+}
+
+pub(super) use {backward_buffers, forward_buffers};
+
+norms! {
+    /// `weight (x - mean) / sqrt(variance + eps) + bias` over the last axis.
+    LayerNorm "layer_norm" LayerNormCall LayerNormKernel, eps: 1e-5, centered: true, bias;
+    /// `weight x / sqrt(mean(x²) + eps)` over the last axis.
+    RmsNorm "rms_norm" RmsNormCall RmsNormKernel, eps: 1e-6, centered: false;
+}
+
+pub(super) fn check_eps(eps: f32) -> Result<()> {
+    ensure!((0.0..f32::INFINITY).contains(&eps), Setting, "eps is {eps}, but must be finite and at least 0");
+    Ok(())
+}
+
+/// The options of a layer, RMS or group norm over `A`. A bare axis gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Norm<A> {
+    pub(super) eps: Option<f32>,
+    weight: bool,
+    bias: bool,
+    axes: PhantomData<A>,
+}
+
+impl<A> Norm<A> {
+    /// A norm over one axis or, for a layer or RMS norm, a tuple of them. The weight starts at 1 and the bias at 0.
+    pub fn new(_axes: A) -> Self {
+        Self { eps: None, weight: true, bias: true, axes: PhantomData }
+    }
+
+    /// What is added to the variance. The default is 1e-5, and 1e-6 for an RMS norm.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps: Some(eps), ..self }
+    }
+
+    /// Whether the layer has a weight.
+    pub fn weight(self, weight: bool) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Whether the layer has a bias. An RMS norm never has one.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Declares the weight and the bias of a norm of `x` over the axes at `positions`, each as one axis.
+    #[track_caller]
+    pub(super) fn parameters<'g>(&self, x: AnyTensor<'g>, positions: &[usize]) -> [Option<AnyTensor<'g>>; 2] {
+        let mut declared = [None; 2];
+        for (parameter, (name, is_wanted, start)) in declared.iter_mut().zip([("weight", self.weight, 1.0), ("bias", self.bias, 0.0)]) {
+            if is_wanted {
+                let dims = AnyDims(positions.iter().map(|&axis| x.dim_at(axis)).collect());
+                *parameter = Some(x.graph().weight(name, dims, Init::constant(start)).erase().merged_from(0));
+            }
+        }
+        declared
+    }
+
+    /// Moves the axes at `positions` to the end of `x` as one, normalises, and moves them back.
+    #[track_caller]
+    fn apply<'g>(self, operator: DynOperator, x: AnyTensor<'g>, positions: Vec<usize>) -> AnyTensor<'g> {
+        let ([weight, bias], rank) = (self.parameters(x, &positions), x.rank());
+        let leading = Vec::from_iter((0..rank).filter(|axis| !positions.contains(axis)));
+        let order = [&leading[..], &positions].concat();
+        let moved = x.permuted(order.clone());
+        let mut call = moved.merged_from(leading.len()).apply(operator).bind_all("weight", weight);
+        if let Some(bias) = bias {
+            call = call.bind("bias", bias);
+        }
+        let mut y = call.first();
+        if positions.len() != 1 {
+            y = y.apply(Reshape).bind_sizes("to", AnyDims(moved.dims())).first();
+        }
+        y.permuted((0..rank).filter_map(|axis| order.iter().position(|&moved| moved == axis)).collect())
+    }
+}
+
+impl<A: Axis> From<A> for Norm<A> {
+    fn from(axis: A) -> Self {
+        Self::new(axis)
+    }
+}
+
+impl AnyTensor<'_> {
+    /// Merges the axes from `first` on into one.
+    #[track_caller]
+    fn merged_from(self, first: usize) -> Self {
+        if self.rank() == first + 1 { self } else { self.apply(Flatten::new(first, self.rank().saturating_sub(1))).first() }
+    }
+}
+
+impl<S: Shape, E: Element> Tensor<'_, S, E> {
+    /// A layer norm with the weights `name.weight` and `name.bias`. `over` is an axis, or a [`Norm`].
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Embed);
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant((Embed.of(2),), &[10f32, 14.]).layer_norm("norm", Embed).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert!((session.predict(&Feed::new(), y)?[1] - 1.0).abs() < 1e-4);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn layer_norm<A, Place>(self, name: impl AsRef<str>, over: impl Into<Norm<A>>) -> Self
+    where
+        S: HasAll<A, Place>,
+        E: Float,
+    {
+        let (norm, _scope) = (over.into(), self.graph().enter(name.as_ref()));
+        let operator = norm.eps.map_or_else(LayerNorm::default, |eps| LayerNorm { eps });
+        Self::assume(norm.apply(operator.into(), self.erase(), positions::<S, A, Place>()))
+    }
+
+    /// An RMS norm with the weight `name.weight`. `over` is an axis, or a [`Norm`].
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Embed);
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant((Embed.of(2),), &[1f32, 7.]).rms_norm("norm", Norm::new(Embed).eps(0.0)).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert!((session.predict(&Feed::new(), y)?[1] - 1.4).abs() < 1e-6);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn rms_norm<A, Place>(self, name: impl AsRef<str>, over: impl Into<Norm<A>>) -> Self
+    where
+        S: HasAll<A, Place>,
+        E: Float,
+    {
+        let (norm, _scope) = (over.into().bias(false), self.graph().enter(name.as_ref()));
+        let operator = norm.eps.map_or_else(RmsNorm::default, |eps| RmsNorm { eps });
+        Self::assume(norm.apply(operator.into(), self.erase(), positions::<S, A, Place>()))
+    }
+}

@@ -1,0 +1,148 @@
+//! Batches of matrix products.
+
+use slotgrad_kernels::matmul::{self, BatchAxis, Strides};
+
+use super::Linear;
+use super::support::*;
+use crate::axis::rank;
+
+/// `a · b` over the last two axes, for each position along the others. Operands are read as they lie, so a transposed
+/// or broadcast one costs no copy.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Matmul;
+
+#[operator(Matmul, name = "matmul", kernel = MatmulKernel)]
+pub struct MatmulCall<L: Shape, M: Axis, K: Axis, N: Axis, E: Float> {
+    #[input(saved(for = b))]
+    a: Tensor<(L, M, K), E>,
+    #[input(saved(for = a))]
+    b: Tensor<(L, K, N), E>,
+    #[output]
+    y: Tensor<(L, M, N), E>,
+}
+
+/// The sizes and strides of a batch of matrices.
+#[derive(Clone)]
+struct Matrices(Vec<(usize, usize)>);
+
+impl Matrices {
+    fn new(tensor: &SlotSetup, strides: Vec<usize>) -> Self {
+        Self(tensor.sizes().iter().copied().zip(strides).collect())
+    }
+
+    fn transposed(&self) -> Self {
+        let (mut axes, rank) = (self.0.clone(), self.0.len());
+        axes.swap(rank - 2, rank - 1);
+        Self(axes)
+    }
+
+    /// The number of rows and of columns, and their strides.
+    fn matrix(&self) -> (usize, usize, Strides) {
+        let [(rows, row), (columns, column)] = *self.0.last_chunk().expect("the signature asks for two axes");
+        (rows, columns, Strides { row, column })
+    }
+}
+
+struct Product(matmul::Matmul, Vec<BatchAxis>);
+
+impl Product {
+    /// `c = a · b`, where the columns of `c` are adjacent.
+    fn new(a: &Matrices, b: &Matrices, c: &Matrices) -> Self {
+        let batch = (0..c.0.len() - 2).map(|at| BatchAxis { size: c.0[at].0, a: a.0[at].1, b: b.0[at].1, c: c.0[at].1 });
+        let ((rows, depth, a), (_, columns, b), (.., c)) = (a.matrix(), b.matrix(), c.matrix());
+        Self(matmul::Matmul { rows, depth, columns, alpha: 1.0, a, b, c_row_stride: c.row }, batch.collect())
+    }
+
+    fn run(&self, cpu: &Cpu, a: &[f32], b: &[f32], c: Target) {
+        self.0.run_batched(&cpu.engine, &self.1, a, b, c);
+    }
+}
+
+struct MatmulKernel {
+    y: Product,
+    da: Product,
+    db: Product,
+}
+
+impl Kernel for MatmulKernel {
+    type Op = Matmul;
+    type Device = Cpu;
+
+    fn init(_: &Matmul, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        s.a.accept_strides();
+        s.b.accept_strides();
+        let [a, b, y] = [&s.a, &s.b, &s.y].map(|tensor| Matrices::new(tensor, tensor.final_strides()));
+        let [da, db] = [s.a, s.b].map(|tensor| Matrices::new(tensor, tensor.grad_strides()));
+        Ok(Self { y: Product::new(&a, &b, &y), da: Product::new(&y, &b.transposed(), &da), db: Product::new(&a.transposed(), &y, &db) })
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        self.y.run(cpu, t.a.read(), t.b.read(), Target::overwrite(t.y.overwrite()));
+        Ok(())
+    }
+}
+
+impl BackwardKernel for MatmulKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let (Some(b), Some(da)) = (t.b.read(), t.a.grad_target()) {
+            self.da.run(cpu, t.y.grad(), b, da);
+        }
+        if let (Some(a), Some(db)) = (t.a.read(), t.b.grad_target()) {
+            self.db.run(cpu, a, t.y.grad(), db);
+        }
+        Ok(())
+    }
+}
+
+/// The shape of a right operand of [`matmul`](Tensor::matmul) that fits the left operand's shape, `Left`.
+#[diagnostic::on_unimplemented(
+    message = "a tensor with the axes `{Left}` cannot be multiplied by one with `{Self}`",
+    label = "the axes do not fit",
+    note = "`(.., Row, Inner)` times `(.., Inner, Column)` sums over `Inner`, which must be the same axis in both",
+    note = "the leading axes must agree too, unless the right operand has none: use `permute`, `rename` or `broadcast`"
+)]
+pub trait Multiplies<Left>: Shape {
+    /// The shape of the product.
+    type Product: Shape;
+}
+
+macro_rules! multiplies {
+    ($([$($left:ident)*] [$($right:ident)*];)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($left: Axis,)* M: Axis, K: Axis, N: Axis> Multiplies<($($left,)* M, K)> for ($($right,)* K, N) {
+            type Product = ($($left,)* M, N);
+        }
+    )*};
+}
+
+multiplies! {
+    [] [];
+    [A] []; [A B] []; [A B C] []; [A B C D] [];
+    [A] [A]; [A B] [A B]; [A B C] [A B C]; [A B C D] [A B C D];
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// The matrix product of `(.., Row, Inner)` and `(.., Inner, Column)`. `other` has the same leading axes, or none.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Row, Inner, Column);
+    /// # let g = GraphBuilder::new();
+    /// let a = g.constant((Row.of(2), Inner.of(2)), &[1f32, 2., 3., 4.]);
+    /// let y = a.matmul(g.constant((Inner.of(2), Column.of(1)), &[10f32, 1.])).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [12., 34.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn matmul<T: Multiplies<S>, F: SameElement<E>>(self, other: Tensor<'g, T, F>) -> Tensor<'g, T::Product, E>
+    where
+        E: Float,
+    {
+        if rank::<T>() == rank::<S>() {
+            return self.apply(Matmul).bind("b", other).typed();
+        }
+        // One matrix for the whole batch is a linear layer, whose gradient needs no copy for each sample.
+        self.apply(Linear).bind("weight", other.erase().permuted(vec![1, 0])).typed()
+    }
+}

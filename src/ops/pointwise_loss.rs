@@ -1,0 +1,131 @@
+//! Losses that compare two tensors with the same axes, element by element.
+
+use paste::paste;
+use slotgrad_kernels::loss::{Pointwise, PointwiseLoss};
+
+use super::Reduction;
+use super::support::*;
+use crate::task::Reduced;
+
+/// Declares each loss's attributes, signature, kernel and methods. The example compares `x` with `target`.
+macro_rules! losses {
+    ($(
+        $(#[$documentation:meta])*
+        $operator:ident $name:literal ($($(#[$about:meta])* $attribute:ident = $default:literal)?) = $function:expr,
+        $(takes $flag:ident,)? $x:literal, $target:literal => $loss:literal;
+    )*) => { paste! { $(
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $operator {
+            $($(#[$about])* pub $attribute: f32,)?
+            /// How the elements' losses are combined.
+            pub reduction: Reduction,
+        }
+
+        impl Default for $operator {
+            fn default() -> Self {
+                Self { $($attribute: $default,)? reduction: Reduction::Mean }
+            }
+        }
+
+        #[operator($operator, name = $name, kernel = [<$operator Kernel>], rules)]
+        pub struct [<$operator Call>]<S: Shape, T: Shape, E: Float> {
+            #[input(saved $(, $flag)?)]
+            x: Tensor<S, E>,
+            #[input(saved)]
+            target: Tensor<S, E>,
+            #[output]
+            loss: Tensor<T>,
+        }
+
+        impl Rules for $operator {
+            fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+                $(ensure!(self.$attribute > 0.0, Setting, "{} is {}, but must be positive", stringify!($attribute), self.$attribute);)?
+                s.loss.set(if self.reduction == Reduction::None { s.x.axes() } else { &[] });
+                Ok(())
+            }
+
+            fn reduction(&self) -> Option<Reduced> {
+                match self.reduction {
+                    Reduction::Mean => Some(Reduced::Mean),
+                    Reduction::Sum => Some(Reduced::Sum),
+                    Reduction::None => None,
+                }
+            }
+        }
+
+        struct [<$operator Kernel>](PointwiseLoss);
+
+        impl Kernel for [<$operator Kernel>] {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init(op: &$operator, _: Setup<Self>, _: &Cpu) -> Result<Self> {
+                let $operator { $($attribute,)? reduction } = *op;
+                Ok(Self(PointwiseLoss { function: $function, reduction: reduction.into() }))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.forward(&cpu.engine, t.x.read(), t.target.read(), t.loss.overwrite());
+                Ok(())
+            }
+        }
+
+        impl BackwardKernel for [<$operator Kernel>] {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                let (x, target) = (t.x.read(), t.target.read());
+                self.0.backward(&cpu.engine, x, target, t.loss.grad(), t.x.grad_target(), t.target.grad_target());
+                Ok(())
+            }
+        }
+
+        impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+            $(#[$documentation])*
+            /// This is its mean over all elements.
+            ///
+            /// ```
+            /// # use slotgrad::prelude::*;
+            /// # let g = GraphBuilder::new();
+            #[doc = concat!("let (x, target) = (g.constant((), &[", stringify!($x), "f32]), g.constant((), &[", stringify!($target), "f32]));")]
+            #[doc = concat!("let loss = x.", $name, "(target", $(", ", stringify!($default),)? ").output();")]
+            /// # let mut session = Session::inference(g.build()?).build()?;
+            #[doc = concat!("assert!((session.predict(&Feed::new(), loss)?[0] - ", stringify!($loss), ").abs() < 1e-4);")]
+            /// # Result::<()>::Ok(())
+            /// ```
+            #[track_caller]
+            pub fn [<$operator:snake>]<T: SameAxes<S>, F: SameElement<E>>(self, target: Tensor<'g, T, F> $(, $attribute: f32)?) -> Tensor<'g, ()>
+            where
+                E: Float,
+            {
+                self.apply($operator { $($attribute,)? reduction: Reduction::Mean }).bind("target", target).typed()
+            }
+
+            #[doc = concat!("The [`", $name, "`](Self::", $name, ") of each element, to be weighted or summed.")]
+            #[track_caller]
+            pub fn [<$operator:snake _each>]<T: SameAxes<S>, F: SameElement<E>>(self, target: Tensor<'g, T, F> $(, $attribute: f32)?) -> Tensor<'g, S>
+            where
+                E: Float,
+            {
+                self.apply($operator { $($attribute,)? reduction: Reduction::None }).bind("target", target).typed()
+            }
+        }
+    )* }};
+}
+
+losses! {
+    /// The squared error, `(x - target)²`.
+    MseLoss "mse_loss" () = Pointwise::Squared, 4.0, 1.0 => 9.0;
+    /// The absolute error, `|x - target|`.
+    L1Loss "l1_loss" () = Pointwise::Absolute, 4.0, 1.0 => 3.0;
+    /// `(x - target)² / 2` within `delta` of the target, continued by straight lines.
+    HuberLoss "huber_loss" (/** The distance at which the parabola ends. */ delta = 1.0) = Pointwise::Huber { delta }, 4.0, 1.0 => 2.5;
+    /// `-target log(x) - (1 - target) log(1 - x)` for a probability `x`. Each logarithm is at least -100.
+    BinaryCrossEntropy "binary_cross_entropy" () = Pointwise::BinaryCrossEntropy, 0.5, 1.0 => 0.69315;
+    /// The binary cross-entropy of `sigmoid(x)`, which is exact for logits of any size.
+    BinaryCrossEntropyWithLogits "binary_cross_entropy_with_logits" () = Pointwise::BinaryCrossEntropyWithLogits,
+    takes logits, 0.0, 1.0 => 0.69315;
+    /// `target (log(target) - x)` for a log-probability `x`, whose sum over the classes is the divergence.
+    KlDivergence "kl_divergence" () = Pointwise::KlDivergence, -2.0, 1.0 => 2.0;
+}

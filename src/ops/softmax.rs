@@ -1,0 +1,80 @@
+//! Softmax and its logarithm.
+
+use paste::paste;
+use slotgrad_kernels::softmax;
+
+use super::support::*;
+
+macro_rules! functions {
+    ($($(#[$documentation:meta])* $operator:ident $name:literal, log: $log:literal, [$($flag:ident)?] => $y:literal;)*) => { paste! { $(
+        along_axis!($(#[$documentation])* $operator);
+
+        #[operator($operator, name = $name, kernel = [<$operator Kernel>], rules)]
+        pub struct [<$operator Call>]<S: Shape, E: Float> {
+            #[input]
+            x: Tensor<S, E>,
+            #[output(saved $(, $flag)?)]
+            y: Tensor<S, E>,
+        }
+
+        impl Rules for $operator {
+            fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+                s.x.axis(self.axis).map(drop)
+            }
+        }
+
+        struct [<$operator Kernel>](softmax::Softmax);
+
+        impl Kernel for [<$operator Kernel>] {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init(op: &$operator, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+                Ok(Self(softmax::Softmax { axis: slotgrad_kernels::Axis::of(s.x.sizes(), op.axis), log: $log }))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.forward(&cpu.engine, t.x.read(), t.y.overwrite());
+                Ok(())
+            }
+        }
+
+        impl BackwardKernel for [<$operator Kernel>] {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                if let Some(dx) = t.x.grad_target() {
+                    self.0.backward(&cpu.engine, t.y.read(), t.y.grad(), dx);
+                }
+                Ok(())
+            }
+        }
+
+        impl<S: Shape, E: Element> Tensor<'_, S, E> {
+            $(#[$documentation])*
+            ///
+            /// ```
+            /// # use slotgrad::prelude::*;
+            /// axes!(Class);
+            /// # let g = GraphBuilder::new();
+            #[doc = concat!("let y = g.constant((Class.of(2),), &[7f32, 7.]).", $name, "(Class).output();")]
+            /// # let mut session = Session::inference(g.build()?).build()?;
+            #[doc = concat!("assert!((session.predict(&Feed::new(), y)?[0] - ", $y, ").abs() < 1e-6);")]
+            /// # Result::<()>::Ok(())
+            /// ```
+            #[track_caller]
+            pub fn [<$operator:snake>]<A: Axis, Place>(self, _axis: A) -> Self
+            where
+                S: Has<A, Place>,
+                E: Float,
+            {
+                self.apply($operator::new(position::<S, A, Place>())).typed()
+            }
+        }
+    )* }};
+}
+
+functions! {
+    /// `exp(x) / Σ exp(x)` along an axis: probabilities from logits.
+    Softmax "softmax", log: false, [probabilities] => "0.5";
+    /// `x - log Σ exp(x)` along an axis: the logarithm of the softmax, which does not underflow.
+    LogSoftmax "log_softmax", log: true, [] => "0.5f32.ln()";
+}
