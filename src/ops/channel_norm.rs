@@ -4,7 +4,7 @@ use slotgrad_kernels::norm;
 
 use super::layer_norm::{Norm, backward_buffers, check_eps, forward_buffers};
 use super::support::*;
-use crate::task::Mode;
+use crate::task::{Fused, Mode, Pair};
 
 /// Normalises each channel over all other axes: in training by the batch's statistics, which it blends into the
 /// running ones, and in evaluation by the running ones.
@@ -70,6 +70,10 @@ impl BatchNorm {
 impl Rules for BatchNorm {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
         self.check(s.x, s.running_mean)
+    }
+
+    fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+        super::fused::folded_norm::rule(pair)
     }
 
     fn is_cheap(&self) -> bool {

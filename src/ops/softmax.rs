@@ -4,6 +4,7 @@ use paste::paste;
 use slotgrad_kernels::softmax;
 
 use super::support::*;
+use crate::task::{Fused, Pair};
 
 macro_rules! functions {
     ($($(#[$documentation:meta])* $operator:ident $name:literal, log: $log:literal, [$($flag:ident)?] => $y:literal;)*) => { paste! { $(
@@ -20,6 +21,10 @@ macro_rules! functions {
         impl Rules for $operator {
             fn sizes(&self, s: Sizes<Self>) -> Result<()> {
                 s.x.axis(self.axis).map(drop)
+            }
+
+            fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+                super::fused::softmax::rule(pair)
             }
         }
 

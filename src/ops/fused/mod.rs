@@ -3,13 +3,16 @@
 //! They never appear in a graph, so they are neither public nor registered. Each is made for the sizes of one plan.
 
 mod chain;
+pub(super) mod folded_norm;
+mod norm;
 mod product;
+pub(super) mod softmax;
 
 use crate::task::{Fused, Pair, Value};
 
-/// The rule of the elementwise operators: to become the end of a product, or else part of a chain.
+/// The rule of the elementwise operators: to become the end of a product or a norm, or else part of a chain.
 pub(super) fn elementwise(pair: &Pair<'_>) -> Option<Fused> {
-    product::rule(pair).or_else(|| chain::rule(pair))
+    [product::rule, norm::rule, folded_norm::rule, chain::rule].into_iter().find_map(|rule| rule(pair))
 }
 
 /// What the second operator of `pair` adds to the first's result, if it is an addition.
