@@ -119,6 +119,31 @@ pub trait HasAll<A, Places>: Shape {
 #[doc(hidden)]
 pub struct FromEnd<const N: usize>;
 
+/// Stands for an axis in implementations that no call ever selects. Where only one implementation fits a shape, the
+/// compiler infers the axis from it before it reads the argument, and reports a wrong one as "mismatched types". Two
+/// that fit every shape make it wait.
+#[doc(hidden)]
+pub enum Undecided<const N: usize> {}
+
+macro_rules! undecided {
+    ($($axis:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Has<$axis, ()> for S {
+            type Without = S;
+            type With<B: Axis> = S;
+
+            const POSITION: usize = 0;
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Unflattens<$axis, ()> for S {
+            type Into<Outer: Axis, Inner: Axis> = S;
+        }
+    )*};
+}
+
+undecided!(Undecided<0>, Undecided<1>);
+
 /// A shape with at least one axis.
 #[diagnostic::on_unimplemented(
     message = "this operation needs a tensor with at least one named axis",

@@ -58,7 +58,7 @@ pub mod prelude {
 pub mod __private {
     pub use crate::axis::sealed::AxisOrShape;
     pub use crate::builder::call::{
-        Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound,
+        Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound, Unmet,
     };
     pub use crate::task::erased::{Host, erase};
     pub use crate::task::frame::Frame;
@@ -67,7 +67,9 @@ pub mod __private {
     pub use crate::task::pattern::{ElementKind, ElementPattern, Term, TermKind};
     pub use crate::task::setup::SetupFrame;
     pub use crate::task::signature::{Argument, Flag};
-    pub use crate::task::views::{GradientAddable, GradientReadable, GradientWritable, Readable, Writable};
+    pub use crate::task::views::{
+        GradientAddable, GradientReadable, GradientWritable, Permitted, Readable, Refused, Writable,
+    };
 
     pub mod elements {
         pub use core::primitive::{bool, f32, i32, i64, u8};

@@ -42,7 +42,7 @@ pub fn declaration(options: TokenStream, item: TokenStream) -> Result<Declaratio
 
 impl Parse for Options {
     fn parse(input: ParseStream) -> Result<Self> {
-        let usage = "an operator needs its type and a name: `#[operator(Scale, name = \"acme.scale\")]`";
+        let usage = "an operator needs its type and a name: write `#[operator(Scale, name = \"acme.scale\")]`";
         let operator: syn::Path = input.parse().map_err(|error| Error::new(error.span(), usage))?;
         let (mut name, mut version, mut kernel) = (None, 1, None);
         let (mut rules, mut view, mut no_grad) = (false, false, false);

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::support::*;
+use crate::axis::Undecided;
 
 /// A window over the axes `A`, such as `Window::new((Height, Width), 3).padding(1)`.
 ///
@@ -112,6 +113,25 @@ pub trait Images<H, W>: Shape {
 #[diagnostic::do_not_recommend]
 impl<N: Axis, C: Axis, H: Axis, W: Axis> Images<H, W> for (N, C, H, W) {
     type Batch = N;
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Shape> Images<Undecided<0>, Undecided<0>> for S {
+    type Batch = NoImages;
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Shape> Images<Undecided<1>, Undecided<1>> for S {
+    type Batch = NoImages;
+}
+
+/// The batch axis of what is no batch of images.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum NoImages {}
+
+impl Axis for NoImages {
+    const NAME: &'static str = "";
 }
 
 /// The most that a window's size, stride, padding or dilation can be, so that their products cannot overflow.

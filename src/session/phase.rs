@@ -51,7 +51,8 @@ markers! { Kind:
     /// Gives the gradients of weights and inputs: `forward`, `backward_from`.
     Gradient { type Forwarded = AwaitingSeeds; }
     /// Only evaluates and predicts.
-    Inference { type Forwarded = Evaluated; }
+    // Its `forward` is refused. With this phase, the calls that follow raise no second error.
+    Inference { type Forwarded = Forwarded; }
 }
 
 markers! { Phase:

@@ -19,6 +19,7 @@ pub trait Element: Plain + Copy + PartialEq + fmt::Debug + Send + Sync + 'static
 /// An element type with arithmetic: any but `bool`.
 #[diagnostic::on_unimplemented(
     message = "this operation needs numbers, but the tensor holds `{Self}`",
+    label = "wrong element type",
     note = "convert it with `to_f32()` or `to_i64()`"
 )]
 pub trait Number: Element + AnyBytes {}
@@ -26,6 +27,7 @@ pub trait Number: Element + AnyBytes {}
 /// A floating-point element type. Only these have gradients.
 #[diagnostic::on_unimplemented(
     message = "this operation needs floating-point numbers, but the tensor holds `{Self}`",
+    label = "wrong element type",
     note = "convert it with `to_f32()`, or look indices up with `embedding`"
 )]
 pub trait Float: Number {}
@@ -33,6 +35,7 @@ pub trait Float: Number {}
 /// An integer element type, as labels and other indices have.
 #[diagnostic::on_unimplemented(
     message = "indices are integers, but the tensor holds `{Self}`",
+    label = "wrong element type",
     note = "declare the input with `g.index_input(..)`, or convert it with `to_i64()`"
 )]
 pub trait Integer: Number {}

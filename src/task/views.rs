@@ -19,6 +19,12 @@ pub trait GradientWritable {}
 #[allow(missing_docs)]
 pub trait GradientAddable {}
 
+/// The type that meets the bound of an access.
+pub enum Permitted {}
+
+/// The type that fails it. The lifetime puts the check off until the access is used.
+pub struct Refused<'a>(PhantomData<&'a ()>);
+
 const GRANTED: &str = "the plan gives a task all that its signature permits";
 const ALIGNED: &str = "the plan aligns each tensor for the type that its kernel sees";
 

@@ -82,34 +82,44 @@ pub fn traits(context: &Context, slot: &Slot) -> TokenStream {
             #[diagnostic::do_not_recommend] impl<Expected> HasAxes<Expected> for Absent {}
             #[diagnostic::do_not_recommend] impl Splits<Absent, Absent> for Absent {}
             #[diagnostic::do_not_recommend] impl<Expected> Holds<Expected> for Absent {}
-            #[diagnostic::do_not_recommend] impl HoldsKind for Absent {}
+            #[diagnostic::do_not_recommend] impl<Parameter> HoldsKind<Parameter> for Absent {}
         }
+    });
+    let short = ["Accepts", "NotYetBound", "Given", "HasAxes", "Splits", "Holds", "HoldsKind"];
+    let [accepts_trait, unbound_trait, given_trait, axes_trait, split_trait, element_trait, kind_trait] =
+        short.map(|name| context.unique(slot, name));
+    let aliases = short.map(|name| {
+        let (unique, short) = (context.unique(slot, name), format_ident!("{name}"));
+        quote!(pub use #unique as #short;)
     });
     quote! {
         pub enum Absent {}
+        #(#aliases)*
 
-        #accepts pub trait Accepts<'g, S, E> { fn bind(self, call: &mut #support::Call<'g>, slot: usize); }
+        #accepts pub trait #accepts_trait<'g, S, E> { fn bind(self, call: &mut #support::Call<'g>, slot: usize); }
         #[diagnostic::do_not_recommend]
         impl<'g, S, E, T: #support::#operand<'g, S, E>> Accepts<'g, S, E> for T {
             fn bind(self, call: &mut #support::Call<'g>, slot: usize) { #support::#operand::bind(self, call, slot) }
         }
 
-        #unbound pub trait NotYetBound {}
+        #unbound pub trait #unbound_trait {}
         #[diagnostic::do_not_recommend] impl NotYetBound for #support::Unbound {}
 
-        #given pub trait Given<Binding, S, E, #(#locals),*> {}
+        #given pub trait #given_trait<Binding, S, E, #(#locals),*> {}
         #[diagnostic::do_not_recommend]
         impl<Previous, S, E, #(#locals),*> Given<#support::Bound<S, E>, S, E, #(#locals),*> for Previous {}
 
-        #axes pub trait HasAxes<Expected> {}
+        #axes pub trait #axes_trait<Expected> {}
         #[diagnostic::do_not_recommend] impl<T: #support::AxisOrShape> HasAxes<T> for T {}
-        #split pub trait Splits<Leading, Last> {}
+        #split pub trait #split_trait<Leading, Last> {}
         #[diagnostic::do_not_recommend] impl<S: #root::axis::HasLast> Splits<S::Leading, S::Last> for S {}
 
-        #element pub trait Holds<Expected> {}
+        #element pub trait #element_trait<Expected> {}
         #[diagnostic::do_not_recommend] impl<E: #root::Element> Holds<E> for E {}
-        #element_kind pub trait HoldsKind {}
-        #[diagnostic::do_not_recommend] impl<E: #root::#kind> HoldsKind for E {}
+        #element_kind pub trait #kind_trait<Parameter> {}
+        #[diagnostic::do_not_recommend] impl<E: #root::#kind> HoldsKind<E> for E {}
+        // With a second candidate, an element of the wrong kind does not settle the parameter for the other slots.
+        #[diagnostic::do_not_recommend] impl<E: #support::Unmet> HoldsKind<Absent> for E {}
 
         #absent
     }
@@ -238,11 +248,9 @@ impl Bounds {
             _ if slot.role == Role::Size => {}
             Element::Exact(exact) => self.predicates.push(quote!(#element: #traits::Holds<#support::elements::#exact>)),
             Element::Parameter(parameter, _) => {
-                if !self.variables.contains(parameter) {
-                    self.predicates.push(quote!(#element: #traits::HoldsKind));
-                }
+                let bound = if self.variables.contains(parameter) { quote!(Holds) } else { quote!(HoldsKind) };
                 self.declare(parameter);
-                self.predicates.push(quote!(#element: #traits::Holds<#parameter>));
+                self.predicates.push(quote!(#element: #traits::#bound<#parameter>));
             }
         }
         settled.into_token_stream()

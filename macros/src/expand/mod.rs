@@ -5,13 +5,13 @@ mod signature;
 mod views;
 
 use proc_macro_crate::{FoundCrate, crate_name};
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{format_ident, quote, quote_spanned};
 use syn::parse::{ParseStream, Parser};
 use syn::spanned::Spanned;
 use syn::{Error, Ident, Path};
 
-use crate::declaration::Declaration;
+use crate::declaration::{Declaration, Slot};
 
 /// What every part of the expansion needs.
 struct Context<'a> {
@@ -24,6 +24,13 @@ struct Context<'a> {
     support: TokenStream,
     /// The generated module that holds the views, and a module of traits for each slot.
     module: Ident,
+}
+
+impl Context<'_> {
+    /// The name of one of a slot's traits. Were it the same in each slot, the compiler would suggest another's.
+    fn unique(&self, slot: &Slot, purpose: &str) -> Ident {
+        format_ident!("{}_{}_{purpose}", self.declaration.call, slot.label(), span = Span::call_site())
+    }
 }
 
 fn root() -> TokenStream {
@@ -55,7 +62,7 @@ pub fn operator(declaration: &Declaration) -> TokenStream {
     let rules = (!declaration.options.rules).then(|| quote!(impl #root::task::Rules for #operator {}));
     quote! {
         #[doc(hidden)]
-        #[allow(non_snake_case, non_camel_case_types, dead_code, missing_docs, unreachable_pub)]
+        #[allow(non_snake_case, non_camel_case_types, dead_code, missing_docs, unreachable_pub, unused_imports)]
         #visibility mod #module { #(#slots)* #views #host_check }
 
         #call
@@ -96,35 +103,40 @@ fn host(context: &Context) -> (TokenStream, TokenStream) {
         let note = "implement `Kernel` for `{Self}`, or name another type with `kernel = ..`";
         (quote!(Kernel), quote!(forward_only), format!("`{name}` needs a kernel"), "this is not a kernel", note)
     };
+    let kernel_trait = format_ident!("{}_Kernel", declaration.call, span = kernel.span());
     let check = quote! {
         #[diagnostic::on_unimplemented(message = #message, label = #label, note = #note)]
-        pub trait HostKernel<O: #support::Declared> { fn host() -> #support::Host<O>; }
+        pub trait #kernel_trait<O: #support::Declared> { fn host() -> #support::Host<O>; }
 
         #[diagnostic::do_not_recommend]
-        impl<O: #support::Declared, K> HostKernel<O> for K
+        impl<O: #support::Declared, K> #kernel_trait<O> for K
         where K: #root::task::#bound<Op = O, Device = #root::task::Cpu> {
             fn host() -> #support::Host<O> { #support::Host::#constructor::<K>() }
         }
     };
-    (quote_spanned!(kernel.span()=> <#kernel as #module::HostKernel<Self>>::host()), check)
+    (quote_spanned!(kernel.span()=> <#kernel as #module::#kernel_trait<Self>>::host()), check)
 }
 
-/// Reports `error` as the operator's every type. The compiler says nothing more about a value whose type is an
-/// error, so the kernel and the calls that follow a malformed signature raise no second message.
+/// Reports `error` as the length of an array that is the operator's every type. The compiler says nothing more about a
+/// value whose type has an error in it, so the kernel and the calls that follow raise no second message.
 pub fn stub(options: TokenStream, error: &Error) -> TokenStream {
-    let first_path = |input: ParseStream| {
+    let split = |input: ParseStream| {
         let path: Path = input.parse()?;
         if !input.is_empty() {
             input.parse::<syn::Token![,]>()?;
         }
-        input.parse::<TokenStream>().map(|_| path)
+        Ok((path, input.parse::<TokenStream>()?))
     };
-    let report = error.to_compile_error();
-    let Ok(operator) = first_path.parse2(options) else { return report };
+    let report = with_note(error);
+    let Ok((operator, rest)) = split.parse2(options) else { return report };
     let root = root();
+    let has_rules = rest.into_iter().any(|token| matches!(token, TokenTree::Ident(option) if option == "rules"));
+    let rules = (!has_rules).then(|| quote!(impl #root::task::Rules for #operator {}));
     quote! {
         const _: () = {
-            type Malformed = #report;
+            type Malformed = [(); #report];
+
+            #rules
 
             impl #root::__private::Declared for #operator {
                 type Sizes<'a> = Malformed;
@@ -133,9 +145,30 @@ pub fn stub(options: TokenStream, error: &Error) -> TokenStream {
                 type Backward<'a> = Malformed;
             }
 
+            impl #root::task::Operator for #operator {
+                fn signature() -> &'static #root::task::Signature { ::core::unreachable!() }
+                fn host() -> #root::__private::Host<Self> { ::core::unreachable!() }
+                fn erase(self) -> #root::task::DynOperator { ::core::unreachable!() }
+            }
+
             impl #operator {
                 pub fn call(self, _: &#root::GraphBuilder) -> Malformed { ::core::unreachable!() }
             }
         };
     }
+}
+
+/// Messages are written as `rule: fix`. A macro cannot attach a note on stable Rust, so the fix gets a line that reads
+/// like one.
+fn with_note(error: &Error) -> TokenStream {
+    let message = error.to_string();
+    let is_prose = |(at, _): &(usize, &str)| message[..*at].matches('`').count().is_multiple_of(2);
+    match message.match_indices(": ").find(is_prose) {
+        // The error's own tokens begin and end where it does, which its single span cannot on stable Rust.
+        Some((at, _)) => {
+            Error::new_spanned(error.to_compile_error(), format!("{}\nnote{}", &message[..at], &message[at..]))
+        }
+        None => error.clone(),
+    }
+    .to_compile_error()
 }

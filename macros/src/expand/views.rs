@@ -18,12 +18,14 @@ pub fn permissions(context: &Context, slot: &Slot) -> TokenStream {
         let marker = format_ident!("{pass}");
         let names = ["Readable", "Writable", "GradientReadable", "GradientWritable", "GradientAddable"];
         let permissions = names.into_iter().zip(refusals).map(|(permission, refusal)| {
-            let (reason, permission) = (format_ident!("{permission}{pass}"), format_ident!("{permission}"));
+            let (reason, permission) = (context.unique(slot, &format!("{permission}{pass}")), format_ident!("{permission}"));
             let Some((message, note)) = refusal else { return quote!(impl #support::#permission for #marker {}) };
             quote! {
                 #[diagnostic::on_unimplemented(message = #message, label = "the signature does not permit this", note = #note)]
                 pub trait #reason {}
-                impl #support::#permission for #marker where for<'a> &'a (): #reason {}
+                // Without any implementation, the compiler would advise adding one.
+                impl #reason for #support::Permitted {}
+                impl #support::#permission for #marker where for<'a> #support::Refused<'a>: #reason {}
             }
         });
         quote!(pub enum #marker {} #(#permissions)*)
