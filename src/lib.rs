@@ -10,6 +10,8 @@ pub mod data;
 pub mod device;
 mod error;
 mod graph;
+pub mod metrics;
+pub mod models;
 pub mod ops;
 pub mod optim;
 mod plan;
