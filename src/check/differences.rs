@@ -73,8 +73,11 @@ pub(super) fn judge(
     let is_kink = surest(&left)
         .zip(surest(&right))
         .is_some_and(|(left, right)| (left.slope - right.slope).abs() > allowed + 2.0 * (left.doubt + right.doubt));
+    // Short steps may be too noisy to show a kink close by. The central slope is then wrong, but one side's is right.
+    let fits_a_side =
+        [&left, &right].into_iter().filter_map(|side| surest(side)).any(|side| is_near(side.slope, 2.0 * side.doubt));
     Ok(match surest(&all) {
-        Some(best) if claimed.is_nan() || !(is_kink || is_near(best.slope, 4.0 * best.doubt)) => {
+        Some(best) if claimed.is_nan() || !(is_kink || fits_a_side || is_near(best.slope, 4.0 * best.doubt)) => {
             Verdict::Differs(best.slope)
         }
         _ => Verdict::Undecided,

@@ -31,7 +31,7 @@ impl MaxPool2d {
         Self { size, stride: size, padding: [0; 2], dilation: ones(), ceil_mode: false }
     }
 
-    fn windows(&self) -> [pool::Window; 2] {
+    pub(super) fn windows(&self) -> [pool::Window; 2] {
         let Self { size, stride, padding, dilation, ceil_mode } = *self;
         [0, 1].map(|at| pool::Window { kernel: size[at], stride: stride[at], padding: padding[at], dilation: dilation[at], ceil_mode })
     }

@@ -37,6 +37,7 @@ struct Shared {
     queues: Box<[Queue]>,
     unfinished: Padded<AtomicUsize>,
     panic: Padded<Mutex<Option<Box<dyn Any + Send>>>>,
+    started: AtomicUsize,
     stop: AtomicBool,
     spins: u32,
 }
@@ -106,6 +107,7 @@ impl Pool {
             queues: (0..threads).map(|_| Queue::default()).collect(),
             unfinished: Padded::default(),
             panic: Padded::default(),
+            started: AtomicUsize::new(0),
             stop: AtomicBool::new(false),
             // With too few cores, spinning only keeps the awaited thread from running.
             spins: if threads <= cores { SPINS } else { 0 },
@@ -115,6 +117,10 @@ impl Pool {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("slotgrad-{worker}"));
             pool.handles.push(builder.spawn(move || shared.serve(worker))?);
+        }
+        // A thread allocates as it starts, which must not fall into a step.
+        while pool.shared.started.load(Acquire) < pool.handles.len() {
+            thread::yield_now();
         }
         Ok(pool)
     }
@@ -181,6 +187,7 @@ impl Drop for Pool {
 impl Shared {
     fn serve(&self, worker: usize) {
         let _mode = FlushDenormals::new();
+        self.started.fetch_add(1, Release);
         while !self.stop.load(Acquire) {
             self.take_part(worker, self.queues[worker].peek().workers);
             self.wait_for_pieces(&self.queues[worker]);

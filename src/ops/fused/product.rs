@@ -3,17 +3,19 @@
 //! The first two are applied to each tile of the product while it is in registers. A max pool is moved before the
 //! ReLU, with which it commutes, so that only the small pooled tensor is rectified and kept.
 
+use std::ops::Range;
+
 use slotgrad_kernels::Engine;
 use slotgrad_kernels::conv::{Conv, ConvAxis};
 use slotgrad_kernels::linear;
 use slotgrad_kernels::matmul::Epilogue;
-use slotgrad_kernels::pool::{Images, MaxPool, Window, Windows};
+use slotgrad_kernels::pool::{Images, MaxPool, Windows};
 use slotgrad_kernels::unary::Unary;
 
 use super::{addend, is_relu, offer};
 use crate::ops::support::*;
 use crate::ops::{Conv2d, Linear, MaxPool2d};
-use crate::task::{Fused, Member, Pair};
+use crate::task::{Fused, Member, Pair, Store};
 
 /// The product of a linear layer or a convolution, at its sizes.
 #[derive(Clone, Copy)]
@@ -204,7 +206,61 @@ impl Rules for ProductRelu {
     }
 }
 
-struct ReluKernel(Product, Option<MaxPool>);
+/// Takes a convolution's batch a few images at a time, so that what passes between its stages stays in the caches.
+struct ReluKernel {
+    /// The whole batch, and its pooling.
+    whole: Stage,
+    /// The images of a group.
+    group: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Stage(Product, Option<MaxPool>);
+
+/// The elements of a product that each thread gets at a time: half of a usual second-level cache.
+const CACHED: usize = 1 << 17;
+/// A group's product is at least this many times the weights, which are packed again for each group.
+const REUSE: usize = 8;
+
+impl ReluKernel {
+    /// Each group, and what cuts its part out of a tensor of a given length.
+    fn groups(&self) -> impl Iterator<Item = (Stage, impl Fn(usize) -> Range<usize>)> {
+        let (Stage(product, pool), group) = (self.whole, self.group);
+        let batch = if let Product::Conv(conv) = product { conv.batch } else { 1 };
+        (0..batch.max(1)).step_by(group).map(move |first| {
+            let count = group.min(batch - first);
+            let stage = match product {
+                Product::Conv(conv) => Stage(
+                    Product::Conv(Conv { batch: count, ..conv }),
+                    pool.map(|pool| MaxPool { input: Images { batch: count, ..pool.input }, ..pool }),
+                ),
+                Product::Linear(_) => Stage(product, None),
+            };
+            (stage, move |len: usize| len / batch.max(1) * first..len / batch.max(1) * (first + count))
+        })
+    }
+}
+
+fn part<'a, T>(values: &'a [T], cut: &impl Fn(usize) -> Range<usize>) -> &'a [T] {
+    &values[cut(values.len())]
+}
+
+fn part_mut<'a, T>(values: &'a mut [T], cut: &impl Fn(usize) -> Range<usize>) -> &'a mut [T] {
+    let range = cut(values.len());
+    &mut values[range]
+}
+
+/// The part of `target` that `cut` gives.
+fn target_part<'a>(target: &'a mut Option<Target<'_>>, cut: &impl Fn(usize) -> Range<usize>) -> Option<Target<'a>> {
+    target.as_mut().map(|target| Target { values: part_mut(target.values, cut), store: target.store })
+}
+
+/// The whole of `target`, to which each later turn adds.
+fn next_turn<'a>(target: &'a mut Option<Target<'_>>) -> Option<Target<'a>> {
+    target
+        .as_mut()
+        .map(|target| Target { values: target.values, store: std::mem::replace(&mut target.store, Store::Add) })
+}
 
 impl Kernel for ReluKernel {
     type Op = ProductRelu;
@@ -212,63 +268,68 @@ impl Kernel for ReluKernel {
 
     fn init(op: &ProductRelu, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let product = Product::new(op.conv, s.x.sizes(), s.weight.sizes());
-        let pool = match (product, op.pool) {
-            (Product::Conv(conv), Some(MaxPool2d { size, stride, padding, dilation, ceil_mode, .. })) => {
-                let input = Images {
-                    batch: conv.batch,
-                    height: conv.height.output,
-                    width: conv.width.output,
-                    channels: conv.out_channels,
-                };
-                let window = |at: usize| Window {
-                    kernel: size[at],
-                    stride: stride[at],
-                    padding: padding[at],
-                    dilation: dilation[at],
-                    ceil_mode,
-                };
-                Some(MaxPool { input, windows: Windows::Sliding([0, 1].map(window)) })
-            }
-            _ => None,
-        };
-        let (forward, backward) = product.scratch(&cpu.engine, s.x.needs_grad());
+        let mut kernel = Self { whole: Stage(product, None), group: 1 };
+        if let Product::Conv(Conv { batch, height, width, out_channels: channels, .. }) = product {
+            let input = Images { batch, height: height.output, width: width.output, channels };
+            kernel.whole.1 = op.pool.map(|pool| MaxPool { input, windows: Windows::Sliding(pool.windows()) });
+            let wanted = (CACHED * cpu.threads()).max(REUSE * s.weight.count());
+            let images =
+                (wanted / (input.height * input.width * channels).max(1)).max(1).next_multiple_of(cpu.threads());
+            kernel.group = images.min(batch).max(1);
+        }
+        let (mut forward, mut backward, mut unpooled, mut passed) = (0, 0, 0, 0);
+        for (Stage(product, pool), cut) in kernel.groups() {
+            let scratch = product.scratch(&cpu.engine, s.x.needs_grad());
+            (forward, backward) = (forward.max(scratch.0), backward.max(scratch.1));
+            unpooled = unpooled.max(pool.map_or(0, |pool| pool.input.elements()));
+            passed = passed.max(cut(s.y.count()).len());
+        }
         s.scratch.resize_each(forward, backward);
-        s.winners.resize(pool.as_ref().map_or(0, MaxPool::stash_len));
-        s.unpooled.resize(pool.as_ref().map_or(0, |pool| pool.input.elements()));
-        s.passed.resize_each(0, s.y.count());
+        s.winners.resize(kernel.whole.1.map_or(0, |pool| pool.stash_len()));
+        s.unpooled.resize(unpooled);
+        s.passed.resize_each(0, passed);
         product.lay_out([s.x, s.y].into_iter().chain(s.residual));
-        Ok(Self(product, pool))
+        Ok(kernel)
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let (engine, operands, y) = (&cpu.engine, [t.x.read(), t.weight.read()], t.y.overwrite());
-        let epilogue = Epilogue { bias: t.bias.read(), residual: t.residual.read(), relu: self.1.is_none() };
-        let Some(pool) = &self.1 else {
-            self.0.forward(engine, operands, epilogue, y, t.scratch.overwrite());
-            return Ok(());
-        };
-        let unpooled = t.unpooled.overwrite();
-        self.0.forward(engine, operands, epilogue, unpooled, t.scratch.overwrite());
-        pool.forward(engine, unpooled, y, t.winners.overwrite());
-        Unary::Relu.forward(engine, None, y);
+        let (engine, scratch, y) = (&cpu.engine, t.scratch.overwrite(), t.y.overwrite());
+        for (Stage(product, pool), cut) in self.groups() {
+            let (operands, y) = ([part(t.x.read(), &cut), t.weight.read()], part_mut(y, &cut));
+            let residual = t.residual.read().map(|residual| part(residual, &cut));
+            let epilogue = Epilogue { bias: t.bias.read(), residual, relu: pool.is_none() };
+            let Some(pool) = pool else {
+                product.forward(engine, operands, epilogue, y, scratch);
+                continue;
+            };
+            let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
+            product.forward(engine, operands, epilogue, unpooled, scratch);
+            pool.forward(engine, unpooled, y, part_mut(t.winners.overwrite(), &cut));
+            Unary::Relu.forward(engine, None, y);
+        }
         Ok(())
     }
 }
 
 impl BackwardKernel for ReluKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let (engine, mut dy) = (&cpu.engine, t.passed.overwrite());
-        for target in t.residual.grad_target().into_iter().chain([Target::overwrite(dy)]) {
-            Unary::Relu.backward(engine, t.y.read(), Some(t.y.grad()), target);
+        let (engine, x, weight) = (&cpu.engine, t.x.read(), t.weight.read());
+        let (mut dx, mut dresidual) = (t.x.grad_target(), t.residual.grad_target());
+        let (mut dweight, mut dbias) = (t.weight.grad_target(), t.bias.grad_target());
+        for (Stage(product, pool), cut) in self.groups() {
+            let (y, dy) = (part(t.y.read(), &cut), part(t.y.grad(), &cut));
+            let mut passed = &mut t.passed.overwrite()[..y.len()];
+            for target in target_part(&mut dresidual, &cut).into_iter().chain([Target::overwrite(passed)]) {
+                Unary::Relu.backward(engine, y, Some(dy), target);
+            }
+            if let Some(pool) = pool {
+                let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
+                pool.backward(engine, part(t.winners.read(), &cut), passed, Target::overwrite(unpooled));
+                passed = unpooled;
+            }
+            let targets = [target_part(&mut dx, &cut), next_turn(&mut dweight), next_turn(&mut dbias)];
+            product.backward(engine, [x.map(|x| part(x, &cut)), weight], passed, targets, t.scratch.overwrite());
         }
-        if let Some(pool) = &self.1 {
-            let unpooled = t.unpooled.overwrite();
-            pool.backward(engine, t.winners.read(), dy, Target::overwrite(unpooled));
-            dy = unpooled;
-        }
-        let kept = [t.x.read(), t.weight.read()];
-        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
-        self.0.backward(engine, kept, dy, targets, t.scratch.overwrite());
         Ok(())
     }
 }

@@ -1,0 +1,128 @@
+//! Random graphs give the interpreter's unplanned results with every pass on, with each one off, and recomputed.
+
+use slotgrad::Optimization;
+use slotgrad::prelude::*;
+
+use crate::common::*;
+use crate::memory::assert_no_overlap;
+
+type Image<'g> = Tensor<'g, (Batch, Channel, Height, Width)>;
+
+struct Case {
+    graph: Graph,
+    input: Input,
+    /// The elements of one sample.
+    sample: usize,
+    outputs: Vec<Output<(Batch, Channel, Height, Width)>>,
+    loss: Output,
+}
+
+/// Values are reused, viewed, left unused and joined at random, around tied weights, constants and state.
+fn random_case(seed: u64, with_marks: bool) -> Case {
+    let (mut random, g) = (Random::new(seed), GraphBuilder::new());
+    let (channels, side) = (2 + random.below(3), 2 + random.below(3));
+    let sizes = (Channel.of(channels), Height.of(side), Width.of(side));
+    let (input, x) = g.input("x", (Batch.up_to(3), sizes.0, sizes.1, sizes.2));
+    let constant = g.constant(sizes, &noise(seed, channels * side * side)).sin().broadcast_like(x);
+    let mut pool = vec![constant, g.weight("start", sizes, Init::normal(0.0, 1.0)).broadcast_like(x), x];
+    for block in 0..2 + random.below(5) {
+        let (is_marked, length) = (random.below(3) == 0, 1 + random.below(6));
+        let mut body = || {
+            for index in 0..length {
+                let (x, other) = (random.pick(&pool[pool.len() - 2..]), random.pick(&pool));
+                pool.push(random_move(&mut random, &format!("layer{block}_{index}"), x, other));
+            }
+        };
+        if is_marked && with_marks { g.recompute(body) } else { body() }
+    }
+    let chosen = [pool[pool.len() - 1], random.pick(&pool), pool[1]];
+    let loss = (chosen[0] * chosen[1] + chosen[2]).sin().mean_all().output();
+    let outputs = chosen[..2].iter().map(|tensor| tensor.output()).collect();
+    Case { graph: g.build().unwrap(), input, sample: channels * side * side, outputs, loss }
+}
+
+fn random_move<'g>(random: &mut Random, name: &str, x: Image<'g>, other: Image<'g>) -> Image<'g> {
+    let (g, channels, side) = (x.graph(), x.size(Channel), x.size(Width));
+    let all = (x.dim(Batch), x.dim(Channel), x.dim(Height), x.dim(Width));
+    let window = Window::new((Height, Width), 3).padding(1);
+    let conv = || x.conv2d(format!("{name}.conv"), Channel.of(channels), window);
+    match random.below(27) {
+        0 => x.tanh(),
+        1 => x.relu(),
+        2 => x.gelu() * other.sigmoid(),
+        3 => (x + x) * 0.5,
+        4 => (x * x).sin() - other,
+        5 => x + other,
+        6 => other - x.silu() / (other * other + 1.0),
+        7 => conv(),
+        8 => (conv() + other).relu(),
+        9 => conv().relu().max_pool2d(window.stride(1)),
+        10 => x.linear(name, Width.of(side)).relu(),
+        11 => other + g.shared(|| x.linear("tied", Width.of(side))),
+        12 => x.batch_norm(name, Channel),
+        13 => (conv().batch_norm(name, Channel) + other).relu(),
+        14 => conv().batch_norm(name, Channel).relu(),
+        15 => x.layer_norm(name, Width),
+        16 => x.softmax(Channel) + x.softmax(Channel),
+        17 => x.dropout(0.3),
+        18 => x.permute((Batch, Channel, Width, Height)).with_axes((Batch, Channel, Height, Width)),
+        19 => x.permute((Batch, Width, Channel, Height)).flatten((Width, Channel), Feature).reshape(all),
+        20 => x - other.mean(Height).broadcast_like(x),
+        21 => {
+            let [first, rest] = x.split(Channel, [1, channels - 1]);
+            rest.concat(Channel, [first])
+        }
+        22 => x.split(Width, [1, side - 1])[0].sum(Width).broadcast_like(x) * other.cos(),
+        23 => x.slice(1, Height.of(side - 1)).slice(1, Channel.of(1)).mean((Channel, Height)).broadcast_like(x) + x,
+        24 => x * other.detach().tanh(),
+        25 => x.softmax(Height).log() * 0.1,
+        _ => {
+            let memory = g.state(name, (x.dim(Channel),), Init::constant(0.5));
+            memory.assign(memory.read() * 0.5 + x.mean((Batch, Height, Width)).tanh());
+            x * memory.read().broadcast_like(x)
+        }
+    }
+}
+
+/// The outputs, gradients and states of a full and a short step, then the results of an evaluation.
+fn results(case: &Case, device: &Device, optimizations: &[Optimization]) -> Vec<Vec<f32>> {
+    let settings = Session::gradient(case.graph.clone()).device(device.clone()).optimizations(optimizations);
+    let (mut session, mut results) = (settings.build().unwrap(), Vec::new());
+    assert_no_overlap(session.memory_report());
+    for rows in [3, 2] {
+        let [data, first, second] = [1, 2, 3].map(|seed| noise(seed, rows * case.sample));
+        let feed = Feed::new().with(case.input, &data);
+        let seeds = Seeds::new().with(case.loss, &[1.5]).with(case.outputs[0], &first).with(case.outputs[1], &second);
+        let step = session.forward(&feed).unwrap().backward_from(&seeds).unwrap();
+        results.extend(case.outputs.iter().map(|&output| step.get(output).unwrap().to_vec()));
+        results.extend(case.graph.weights().map(|(name, _)| step.gradient(name).unwrap()));
+        results.push(step.input_gradient(case.input).unwrap());
+        results.push(snapshot(session.weights()));
+        results.push(session.predict(&feed, case.outputs[0]).unwrap().to_vec());
+    }
+    results
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("RANDOM_GRAPHS").map_or(60, |count| count.parse().unwrap())
+}
+
+#[test]
+fn no_pass_changes_the_results() {
+    let (interpreter, cpu) = (Device::interpreter(), Device::cpu().unwrap());
+    for seed in seeds() {
+        let (case, expected) = (random_case(seed, true), results(&random_case(seed, false), &interpreter, &[]));
+        let without = Optimization::ALL.iter().map(|off| (&interpreter, Some(*off)));
+        for (device, off) in without.chain([(&interpreter, None), (&cpu, None)]) {
+            let passes = Vec::from_iter(Optimization::ALL.iter().copied().filter(|pass| Some(*pass) != off));
+            for (index, (found, expected)) in results(&case, device, &passes).iter().zip(&expected).enumerate() {
+                assert_close(
+                    found,
+                    expected,
+                    2e-4,
+                    &format!("result {index} of seed {seed} on {device:?} without {off:?}"),
+                );
+            }
+        }
+    }
+}
