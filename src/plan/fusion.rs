@@ -3,7 +3,7 @@
 use super::program::Program;
 use crate::graph::{Node, ValueId};
 use crate::task::signature::Argument;
-use crate::task::{Fused, Member, Pair, Role, Value};
+use crate::task::{Fused, Member, Pair, Role, Slot, TensorType, Value};
 
 pub(super) fn fuse(program: &mut Program<'_>) {
     let needs_gradient = program.needs_gradient();
@@ -41,11 +41,7 @@ impl Fuser<'_> {
         links.into_iter().find_map(|link| {
             let producer =
                 self.producers[link].filter(|&producer| self.constant[producer] == self.constant[position])?;
-            let first = self.nodes[producer].as_ref().filter(|first| self.can_move(first, second))?;
-            let member = |node| -> Member<'_> {
-                let node: &Node = node;
-                Member { operator: &node.operator, slots: &node.slots }
-            };
+            let first = self.nodes[producer].as_ref()?;
             let pair = Pair {
                 first: member(first),
                 second: member(second),
@@ -55,7 +51,10 @@ impl Fuser<'_> {
                 needs_grad: &self.needs_gradient,
             };
             let mut offers = [first, second].into_iter().filter_map(|node| node.operator.0.fuse(&pair));
-            offers.find_map(|offer| self.accept(offer, first, second)).map(|fused| (producer, fused))
+            offers
+                .find_map(|offer| self.accept(offer, first, second))
+                .filter(|_| self.can_move(first, second))
+                .map(|fused| (producer, fused))
         })
     }
 
@@ -79,7 +78,7 @@ impl Fuser<'_> {
         let origin = if first.origin.scope.is_empty() { &second.origin } else { &first.origin };
         let node = Node { operator: offer.operator, slots, origin: origin.clone(), label, block: first.block };
 
-        let is_given = |(slot, value): (&crate::task::Slot, ValueId)| {
+        let is_given = |(slot, value): (&Slot, ValueId)| {
             let kind = |role: Role| if role.is_read() { Role::Input } else { role };
             let mut given = first.bindings().chain(second.bindings());
             given.any(|(its, other)| other == value && kind(its.role()) == kind(slot.role()))
@@ -97,7 +96,7 @@ impl Fuser<'_> {
         }
         let types = &self.program.types;
         let inferred = node.infer(|value| &types[value]).ok()?;
-        let same = |(value, new): (ValueId, &crate::task::TensorType)| types[value].sizes() == new.sizes();
+        let same = |(value, new): (ValueId, &TensorType)| types[value].sizes() == new.sizes();
         let fits = node.has_outputs_like(&inferred, |value| &types[value])
             && node.outputs().zip(inferred.iter().flatten()).all(same);
         fits.then_some(node)
@@ -110,4 +109,8 @@ impl Fuser<'_> {
         fused.operands().for_each(|value| self.uses[value] += 1);
         self.nodes[second] = Some(fused);
     }
+}
+
+fn member(node: &Node) -> Member<'_> {
+    Member { operator: &node.operator, slots: &node.slots }
 }

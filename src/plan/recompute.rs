@@ -3,6 +3,7 @@
 use super::Optimization;
 use super::program::Program;
 use crate::graph::{Node, ValueId};
+use crate::task::{Role, Slot};
 
 /// A cheap value smaller than this is kept: it would save little, and fits in a core's cache.
 const SMALLEST_CHEAP_BYTES: usize = 256 << 10;
@@ -65,8 +66,8 @@ impl Recomputation {
 
 /// Whether `node` is cheap, large enough to matter, and can be replayed from what its own backward keeps anyway.
 fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) -> bool {
-    let is_kept = |(slot, value): (&crate::task::Slot, ValueId)| match slot.role() {
-        crate::task::Role::Output => !node.keeps(slot, needs_gradient),
+    let is_kept = |(slot, value): (&Slot, ValueId)| match slot.role() {
+        Role::Output => !node.keeps(slot, needs_gradient),
         role => !role.is_read() || node.keeps(slot, needs_gradient) || program.goal.graph.source_of(value).is_some(),
     };
     node.operator.0.is_cheap()

@@ -13,6 +13,8 @@ struct Groups {
     lifetimes: Vec<Option<Lifetime>>,
     /// The times at which each group is written, latest first.
     writes: Vec<Vec<usize>>,
+    /// Whether a buffer is a gradient that an update will read between two tasks.
+    is_awaited: Vec<bool>,
 }
 
 pub(super) fn share(schedule: &mut Schedule, nodes: &[Node]) {
@@ -26,7 +28,10 @@ fn merge_each(schedule: &mut Schedule, visit: impl Fn(&mut Schedule, &mut Groups
     for (time, task) in schedule.tasks.iter().enumerate().rev() {
         task.uses().filter(|used| used.access != Access::Read).for_each(|used| writes[used.tensor.buffer].push(time));
     }
-    let mut groups = Groups { leader: (0..schedule.buffers.len()).collect(), lifetimes: schedule.lifetimes(), writes };
+    let mut is_awaited = vec![false; schedule.buffers.len()];
+    schedule.transient_gradients.iter().for_each(|(_, _, gradient)| is_awaited[gradient.buffer] = true);
+    let mut groups =
+        Groups { leader: (0..schedule.buffers.len()).collect(), lifetimes: schedule.lifetimes(), writes, is_awaited };
     for time in 0..schedule.tasks.len() {
         let rename = |schedule: &mut Schedule, groups: &Groups| {
             schedule.tasks[time].uses_mut().for_each(|used| used.tensor.buffer = groups.leader[used.tensor.buffer]);
@@ -56,7 +61,7 @@ impl Groups {
             schedule.buffers[tensor.buffer].external.is_none()
                 && schedule.is_whole(tensor)
                 && born >= schedule.forward
-                && !schedule.transient_gradients.iter().any(|(_, _, gradient)| gradient.buffer == tensor.buffer)
+                && !self.is_awaited[tensor.buffer]
         };
         new.access == Access::Overwrite
             && self.lifetimes[new.tensor.buffer].is_some_and(|lifetime| lifetime.first == time)

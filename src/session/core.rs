@@ -20,11 +20,13 @@ const TRAINING_STREAM: u64 = 0;
 const EVALUATION_STREAM: u64 = 1;
 pub(super) const UPDATE_STREAM: u64 = 2;
 
+const ONLY_TRAINING: &str = "only a training session's steps come here";
+
 pub(crate) struct Core {
     pub(super) runner: Runner,
     pub(super) trainer: Option<Trainer>,
     /// `None` until the first plan has been made.
-    pub(super) report: Option<MemoryReport>,
+    report: Option<MemoryReport>,
     /// The steps completed, and the evaluations made.
     pub(crate) step: u64,
     evaluations: u64,
@@ -81,6 +83,10 @@ impl Core {
         self.runner.plan_largest()?;
         self.report = Some(MemoryReport::of(self));
         Ok(())
+    }
+
+    pub(super) fn report(&self) -> &MemoryReport {
+        self.report.as_ref().expect("a core is planned before it is used")
     }
 
     pub(super) fn allocate(&mut self) -> Result<()> {
@@ -141,7 +147,7 @@ impl Core {
     }
 
     pub(super) fn trainer(&mut self) -> &mut Trainer {
-        self.trainer.as_mut().expect("only a training session's steps come here")
+        self.trainer.as_mut().expect(ONLY_TRAINING)
     }
 
     /// The loss of the latest pass.
@@ -200,20 +206,20 @@ impl Core {
 
     pub(super) fn update(&mut self) -> Result<Report> {
         let (weights, step) = (self.runner.weights.clone(), self.step);
+        self.trainer().prepare_update(step)?;
         let mut weights = weights.write();
         self.check_version(&weights)?;
-        let trainer = self.trainer.as_mut().expect("only a training session's steps come here");
-        trainer.prepare_update(step)?;
+        let trainer = self.trainer.as_mut().expect(ONLY_TRAINING);
         let norm = trainer.update(&self.runner, &mut weights, step)?;
         Ok(self.complete(&mut weights, norm))
     }
 
     pub(super) fn backward_and_update(&mut self, feed: &Feed<'_>) -> Result<Report> {
         let (seed, weights, step) = (self.seed()?, self.runner.weights.clone(), self.step);
+        self.trainer().prepare_update(step)?;
         let mut weights = weights.write();
         self.check_version(&weights)?;
-        let trainer = self.trainer.as_mut().expect("only a training session's steps come here");
-        trainer.prepare_update(step)?;
+        let trainer = self.trainer.as_mut().expect(ONLY_TRAINING);
         let (mut start, mut squares) = (self.runner.plan().backward.start, 0.0);
         for completion in 0..self.runner.plan().completions.len() {
             let end = self.runner.plan().completions[completion].end;
@@ -226,10 +232,9 @@ impl Core {
 
     fn complete(&mut self, weights: &mut Table, gradient_norm: f32) -> Report {
         self.runner.commit_states(weights);
-        let step = self.step;
         self.step += 1;
         let trainer = self.trainer();
-        Report { loss: trainer.tally.loss(), gradient_norm, rate: trainer.rate(0, step) }
+        Report { loss: trainer.tally.loss(), gradient_norm, rate: trainer.rate() }
     }
 
     /// Computes `outputs` in evaluation mode: into the arena, or the one of them into `buffer`.

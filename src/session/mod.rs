@@ -139,7 +139,7 @@ impl<K: Kind> Session<K> {
 
     /// The memory of a step at the largest sizes.
     pub fn memory_report(&self) -> &MemoryReport {
-        self.core.report.as_ref().expect("a session has been planned")
+        self.core.report()
     }
 
     #[doc(hidden)]

@@ -188,7 +188,7 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
         L: HasLoss,
         O: HasUpdateRule,
     {
-        self.0.plan().map(|core| MemoryReport::of(&core))
+        self.0.plan().map(|core| core.report().clone())
     }
 
     /// Plans a step at the largest sizes, allocates all that it needs, and fills the weights.

@@ -125,9 +125,9 @@ impl Trainer {
         self.updaters.iter().map(|(_, updater)| updater.state_bytes()).sum()
     }
 
-    /// The rate of a group in the update after `step` others.
-    pub fn rate(&self, group: usize, step: u64) -> f32 {
-        self.groups[group].rate * self.schedule.factor(step)
+    /// The default optimizer's rate in the update that was prepared last.
+    pub fn rate(&mut self) -> f32 {
+        self.controls.rates()[0]
     }
 
     /// Sets the rates, the scale and the clipping for the update after `step` others.

@@ -119,11 +119,11 @@ impl Updater {
     }
 
     /// Each tensor that the optimizers keep: its source, and how it starts.
-    fn own_states(&self) -> impl Iterator<Item = (usize, &Init)> {
+    fn own_states(&self) -> impl Iterator<Item = (usize, Init)> {
         let sources =
             self.graph.0.sources.iter().enumerate().filter(|(index, _)| self.meanings[*index] == Meaning::Own);
         sources.filter_map(|(index, source)| match &source.kind {
-            SourceKind::State(init) | SourceKind::Weight(init) => Some((index, init)),
+            SourceKind::State(init) | SourceKind::Weight(init) => Some((index, *init)),
             _ => None,
         })
     }
@@ -135,23 +135,22 @@ impl Updater {
     /// Takes the optimizers' states from `kept` where it has them by name, and makes the others.
     pub fn allocate(&mut self, runner: &Runner, kept: &mut HashMap<String, Buffer>) -> Result<()> {
         let (graph, settings) = (&self.graph.0, &runner.settings);
-        let mut states = Vec::from_iter(graph.sources.iter().map(|_| Buffer::default()));
-        let made = self.own_states().try_for_each(|(index, init)| {
+        self.states.resize_with(graph.sources.len(), Buffer::default);
+        // One that is there already comes from an attempt that failed part of the way.
+        for (index, init) in Vec::from_iter(self.own_states().filter(|(index, _)| self.states[*index].len() == 0)) {
             let (name, tensor) = (&graph.sources[index].name, graph.type_of(&graph.sources[index]));
-            states[index] = match kept.remove(name) {
+            self.states[index] = match kept.remove(name) {
                 Some(state) => state,
-                None => initialised(&settings.device, name, tensor, init, settings.seed)?,
+                None => initialised(&settings.device, name, tensor, &init, settings.seed)?,
             };
-            Ok(())
-        });
-        self.states = states;
+        }
         self.targets = vec![None; runner.links.iter().flatten().max().map_or(0, |last| last + 1)];
         for (index, meaning) in self.meanings.iter().enumerate() {
             if let Some(link) = if let Meaning::Weight(source) = meaning { runner.links[*source] } else { None } {
                 self.targets[link] = Some(index);
             }
         }
-        made
+        Ok(())
     }
 
     /// Gives up the optimizers' states, by name.

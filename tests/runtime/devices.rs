@@ -29,12 +29,10 @@ impl Network {
             .relu();
         let x = x + x.conv2d("second", Channel.of(filters), Window::new((Height, Width), 3).padding(1));
         let x = x.max_pool2d(Window::new((Height, Width), 2).padding(1)).flatten((Channel, Height, Width), Feature);
-        let loss = x
-            .linear("body", Hidden.of(hidden))
-            .relu()
-            .linear("head", Class.of(classes + 1))
-            .cross_entropy(Class, y)
-            .output();
+        let logits = x.linear("body", Hidden.of(hidden)).relu().linear("head", Class.of(classes + 1));
+        // One rounded mean is too coarse for finite differences to see the small gradients in it.
+        logits.output();
+        let loss = logits.cross_entropy(Class, y).output();
         let images = (images, noise(seed, batch * channels * height * width));
         Self {
             graph: g.build().unwrap(),
@@ -102,7 +100,15 @@ fn a_large_batch_that_is_convolved_in_groups_agrees_with_the_unfused_operators()
     let (window, pool) = (Window::new((Height, Width), 3).padding(1), Window::new((Height, Width), 2));
     let wide = x.conv2d("wide", Channel.of(17), window).tanh();
     let x = (wide.conv2d("first", Channel.of(17), window) + wide).relu();
-    let loss = x.conv2d("second", Channel.of(18), window).relu().max_pool2d(pool).sin().mean_all().output();
+    let loss = x
+        .conv2d("second", Channel.of(18), window)
+        .relu()
+        .max_pool2d(pool)
+        .linear("rows", Hidden.of(70))
+        .tanh()
+        .sin()
+        .mean_all()
+        .output();
     let (graph, data) = (g.build().unwrap(), noise(0, 23 * 2 * 40 * 41));
     let others = Vec::from_iter(Optimization::ALL.iter().copied().filter(|pass| *pass != Optimization::Fusion));
     let [found, expected] = [Optimization::ALL, &others].map(|passes| {

@@ -115,7 +115,7 @@ fn each_pass_removes_the_work_that_it_is_for() {
     let hidden = x.linear("first", Feature.of(64)).relu();
     let twice = hidden.softmax(Feature) * hidden.softmax(Feature);
     let turned = (twice + table).permute((Feature, Batch)).permute((Batch, Feature));
-    let loss = turned.linear("second", Feature.of(64)).tanh().mean_all().output();
+    let loss = turned.linear("second", Feature.of(64)).neg().mean_all().output();
     let graph = g.build().unwrap();
     let report = |without: Option<Optimization>| {
         let passes = Vec::from_iter(Optimization::ALL.iter().copied().filter(|pass| Some(*pass) != without));
@@ -133,7 +133,7 @@ fn each_pass_removes_the_work_that_it_is_for() {
         (Optimization::ConstantFolding, "sin.y"),
         (Optimization::CommonSubexpressions, "softmax.y"),
         (Optimization::Fusion, "first/linear.y"),
-        (Optimization::InPlace, "tanh.y"),
+        (Optimization::InPlace, "neg.y"),
     ] {
         assert_eq!(count(&report(Some(pass)), name), count(&all, name) + 1, "{pass:?}");
     }

@@ -57,7 +57,7 @@ fn random_move<'g>(random: &mut Random, name: &str, x: Image<'g>, other: Image<'
         7 => conv(),
         8 => (conv() + other).relu(),
         9 => conv().relu().max_pool2d(window.stride(1)),
-        10 => x.linear(name, Width.of(side)).relu(),
+        10 => random.pick(&[Image::relu, Image::tanh, Image::gelu])(x.linear(name, Width.of(side))),
         11 => other + g.shared(|| x.linear("tied", Width.of(side))),
         12 => x.batch_norm(name, Channel),
         13 => (conv().batch_norm(name, Channel) + other).relu(),
@@ -85,12 +85,23 @@ fn random_move<'g>(random: &mut Random, name: &str, x: Image<'g>, other: Image<'
 }
 
 /// The outputs, gradients and states of a full and a short step, then the results of an evaluation.
-fn results(case: &Case, device: &Device, optimizations: &[Optimization]) -> Vec<Vec<f32>> {
+fn results(case: &Case, device: &Device, optimizations: &[Optimization], nudge: f32) -> Vec<Vec<f32>> {
     let settings = Session::gradient(case.graph.clone()).device(device.clone()).optimizations(optimizations);
     let (mut session, mut results) = (settings.build().unwrap(), Vec::new());
     assert_no_overlap(session.memory_report());
+    let nudged = |values: Vec<f32>| {
+        Vec::from_iter(
+            values
+                .iter()
+                .zip(noise(nudge.to_bits().into(), values.len()))
+                .map(|(value, by)| value * (1.0 + by * nudge)),
+        )
+    };
+    for (name, _) in case.graph.weights() {
+        session.set_weight(name, &nudged(session.weights().get(name).unwrap())).unwrap();
+    }
     for rows in [3, 2] {
-        let [data, first, second] = [1, 2, 3].map(|seed| noise(seed, rows * case.sample));
+        let [data, first, second] = [1, 2, 3].map(|seed| nudged(noise(seed, rows * case.sample)));
         let feed = Feed::new().with(case.input, &data);
         let seeds = Seeds::new().with(case.loss, &[1.5]).with(case.outputs[0], &first).with(case.outputs[1], &second);
         let step = session.forward(&feed).unwrap().backward_from(&seeds).unwrap();
@@ -107,21 +118,31 @@ fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("RANDOM_GRAPHS").map_or(60, |count| count.parse().unwrap())
 }
 
+/// How far each result moves, as a share of its size, when data and weights move in their last bits. A norm of nearly constant
+/// values, for one, magnifies rounding a thousandfold, and no pass can be blamed for that.
+fn sensitivities(case: &Case, expected: &[Vec<f32>]) -> Vec<f32> {
+    let nudged = [2.0, 3.0, 4.0].map(|bits| results(case, &Device::interpreter(), &[], bits * f32::EPSILON));
+    let sensitivity = |(index, expected): (usize, &Vec<f32>)| {
+        let moves =
+            nudged.iter().flat_map(|other| other[index].iter().zip(expected).map(|(other, own)| (other - own).abs()));
+        moves.fold(0.0, f32::max) / expected.iter().fold(1f32, |largest, value| largest.max(value.abs()))
+    };
+    expected.iter().enumerate().map(sensitivity).collect()
+}
+
 #[test]
 fn no_pass_changes_the_results() {
     let (interpreter, cpu) = (Device::interpreter(), Device::cpu().unwrap());
     for seed in seeds() {
-        let (case, expected) = (random_case(seed, true), results(&random_case(seed, false), &interpreter, &[]));
+        let (case, unmarked) = (random_case(seed, true), random_case(seed, false));
+        let expected = results(&unmarked, &interpreter, &[], 0.0);
+        let sensitivities = sensitivities(&unmarked, &expected);
         let without = Optimization::ALL.iter().map(|off| (&interpreter, Some(*off)));
         for (device, off) in without.chain([(&interpreter, None), (&cpu, None)]) {
             let passes = Vec::from_iter(Optimization::ALL.iter().copied().filter(|pass| Some(*pass) != off));
-            for (index, (found, expected)) in results(&case, device, &passes).iter().zip(&expected).enumerate() {
-                assert_close(
-                    found,
-                    expected,
-                    2e-4,
-                    &format!("result {index} of seed {seed} on {device:?} without {off:?}"),
-                );
+            for (index, (found, expected)) in results(&case, device, &passes, 0.0).iter().zip(&expected).enumerate() {
+                let context = format!("result {index} of seed {seed} on {device:?} without {off:?}");
+                assert_close(found, expected, (16.0 * sensitivities[index]).max(2e-4), &context);
             }
         }
     }

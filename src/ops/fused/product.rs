@@ -1,7 +1,8 @@
-//! A linear layer or a convolution, with the residual, the ReLU and the pooling that follow it.
+//! A linear layer or a convolution, with the residual, the activation and the pooling that follow it.
 //!
-//! The first two are applied to each tile of the product while it is in registers. A max pool is moved before the
-//! ReLU, with which it commutes, so that only the small pooled tensor is rectified and kept.
+//! The residual and a ReLU are applied to each tile of the product while it is in registers, and any other function to
+//! each group of the batch while it is in cache. A max pool is moved before the ReLU, with which it commutes, so that
+//! only the small pooled tensor is rectified and kept.
 
 use std::ops::Range;
 
@@ -10,11 +11,11 @@ use slotgrad_kernels::conv::{Conv, ConvAxis};
 use slotgrad_kernels::linear;
 use slotgrad_kernels::matmul::Epilogue;
 use slotgrad_kernels::pool::{Images, MaxPool, Windows};
-use slotgrad_kernels::unary::Unary;
+use slotgrad_kernels::unary::{Reads, Unary};
 
-use super::{addend, is_relu, offer};
+use super::{addend, offer};
 use crate::ops::support::*;
-use crate::ops::{Conv2d, Linear, MaxPool2d};
+use crate::ops::{Conv2d, Linear, MaxPool2d, unary};
 use crate::task::{Fused, Member, Pair, Store};
 
 /// The product of a linear layer or a convolution, at its sizes.
@@ -34,6 +35,14 @@ impl Product {
         let axis = |at: usize| ConvAxis::new(x[2 + at], weight[2 + at], stride[at], padding[at], dilation[at]);
         let [height, width] = [0, 1].map(|at| axis(at).expect("the sizes have been checked"));
         Self::Conv(Conv { batch: x[0], height, width, in_channels: x[1], out_channels: weight[0], groups })
+    }
+
+    /// The images or rows, each of which has its own result.
+    fn batch(self) -> usize {
+        match self {
+            Self::Linear(linear) => linear.rows,
+            Self::Conv(conv) => conv.batch,
+        }
     }
 
     /// Asks for the layout that the product takes, for each tensor of activations.
@@ -93,19 +102,22 @@ pub(super) fn plain_product(member: Member<'_>) -> Option<Option<Conv2d>> {
 
 pub(super) fn rule(pair: &Pair<'_>) -> Option<Fused> {
     const SLOTS: [&str; 4] = ["x", "weight", "bias", "residual"];
-    let (first, sizes) = (pair.first(), pair.type_of(pair.second().value("y")?).sizes());
-    if let Some(&ProductRelu { conv: conv @ Some(_), pool: None, .. }) = first.operator() {
+    let (first, y) = (pair.first(), pair.second().value("y")?);
+    let sizes = pair.type_of(y).sizes();
+    if let Some(&ProductActivation { conv: conv @ Some(_), function: Unary::Relu, pool: None, .. }) = first.operator() {
         let pool = *pair.second().operator::<MaxPool2d>().filter(|_| first.value("residual").is_none())?;
-        return Some(offer(ProductRelu { conv, pool: Some(pool), sizes }, pair, &SLOTS));
+        return Some(offer(ProductActivation { conv, function: Unary::Relu, pool: Some(pool), sizes }, pair, &SLOTS));
     }
     let added = first.operator::<ProductAdd>().map(|added| added.conv);
     let conv = added.or_else(|| plain_product(first))?;
-    match addend(pair) {
-        Some(residual) if added.is_none() => {
-            Some(offer(ProductAdd { conv }, pair, &SLOTS).bind("residual", [residual]))
-        }
-        _ => is_relu(pair).then(|| offer(ProductRelu { conv, pool: None, sizes }, pair, &SLOTS)),
+    if let Some(residual) = addend(pair).filter(|_| added.is_none()) {
+        return Some(offer(ProductAdd { conv }, pair, &SLOTS).bind("residual", [residual]));
     }
+    // A function whose derivative reads its input, as GELU's does, stays apart: backward then keeps that input alone,
+    // and computes the output again.
+    let function = unary::function_of(pair.second())
+        .filter(|function| function.reads() == Reads::Output || !pair.needs_grad(y))?;
+    Some(offer(ProductActivation { conv, function, pool: None, sizes }, pair, &SLOTS))
 }
 
 /// `product + bias + residual`
@@ -162,17 +174,24 @@ impl BackwardKernel for AddKernel {
     }
 }
 
-/// `pool(relu(product + bias + residual))`
+/// `pool(function(product + bias + residual))`
 #[derive(Serialize, Deserialize)]
-struct ProductRelu {
+struct ProductActivation {
     conv: Option<Conv2d>,
+    #[serde(skip, default = "relu")]
+    function: Unary,
+    /// Only after a ReLU.
     pool: Option<MaxPool2d>,
     /// Those of `y`.
     sizes: Vec<usize>,
 }
 
-#[operator(ProductRelu, name = "fused_product_relu", kernel = ReluKernel, rules)]
-struct ProductReluCall<X: Shape, W: Shape, Y: Shape, F: Axis, E: Float> {
+fn relu() -> Unary {
+    Unary::Relu
+}
+
+#[operator(ProductActivation, name = "fused_product_activation", kernel = ActivationKernel, rules)]
+struct ProductActivationCall<X: Shape, W: Shape, Y: Shape, F: Axis, E: Float> {
     #[input(saved(for = weight))]
     x: Tensor<X, E>,
     #[weight(saved(for = x))]
@@ -190,12 +209,12 @@ struct ProductReluCall<X: Shape, W: Shape, Y: Shape, F: Axis, E: Float> {
     /// The product before pooling, or its gradient.
     #[scratch]
     unpooled: [f32],
-    /// What the ReLU lets through of the gradient of `y`.
+    /// The gradient before the function.
     #[scratch]
     passed: [f32],
 }
 
-impl Rules for ProductRelu {
+impl Rules for ProductActivation {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
         s.y.set(self.sizes.iter().copied());
         Ok(())
@@ -206,12 +225,13 @@ impl Rules for ProductRelu {
     }
 }
 
-/// Takes a convolution's batch a few images at a time, so that what passes between its stages stays in the caches.
-struct ReluKernel {
+/// Takes the batch a group at a time, so that what passes between its stages stays in the caches.
+struct ActivationKernel {
     /// The whole batch, and its pooling.
     whole: Stage,
-    /// The images of a group.
+    /// The images or rows of a group.
     group: usize,
+    function: Unary,
 }
 
 #[derive(Clone, Copy)]
@@ -222,11 +242,11 @@ const CACHED: usize = 1 << 17;
 /// A group's product is at least this many times the weights, which are packed again for each group.
 const REUSE: usize = 8;
 
-impl ReluKernel {
+impl ActivationKernel {
     /// Each group, and what cuts its part out of a tensor of a given length.
     fn groups(&self) -> impl Iterator<Item = (Stage, impl Fn(usize) -> Range<usize>)> {
         let (Stage(product, pool), group) = (self.whole, self.group);
-        let batch = if let Product::Conv(conv) = product { conv.batch } else { 1 };
+        let batch = product.batch();
         (0..batch.max(1)).step_by(group).map(move |first| {
             let count = group.min(batch - first);
             let stage = match product {
@@ -234,7 +254,7 @@ impl ReluKernel {
                     Product::Conv(Conv { batch: count, ..conv }),
                     pool.map(|pool| MaxPool { input: Images { batch: count, ..pool.input }, ..pool }),
                 ),
-                Product::Linear(_) => Stage(product, None),
+                Product::Linear(linear) => Stage(Product::Linear(linear::Linear { rows: count, ..linear }), None),
             };
             (stage, move |len: usize| len / batch.max(1) * first..len / batch.max(1) * (first + count))
         })
@@ -262,21 +282,23 @@ fn next_turn<'a>(target: &'a mut Option<Target<'_>>) -> Option<Target<'a>> {
         .map(|target| Target { values: target.values, store: std::mem::replace(&mut target.store, Store::Add) })
 }
 
-impl Kernel for ReluKernel {
-    type Op = ProductRelu;
+impl Kernel for ActivationKernel {
+    type Op = ProductActivation;
     type Device = Cpu;
 
-    fn init(op: &ProductRelu, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+    fn init(op: &ProductActivation, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let product = Product::new(op.conv, s.x.sizes(), s.weight.sizes());
-        let mut kernel = Self { whole: Stage(product, None), group: 1 };
-        if let Product::Conv(Conv { batch, height, width, out_channels: channels, .. }) = product {
-            let input = Images { batch, height: height.output, width: width.output, channels };
-            kernel.whole.1 = op.pool.map(|pool| MaxPool { input, windows: Windows::Sliding(pool.windows()) });
-            let wanted = (CACHED * cpu.threads()).max(REUSE * s.weight.count());
-            let images =
-                (wanted / (input.height * input.width * channels).max(1)).max(1).next_multiple_of(cpu.threads());
-            kernel.group = images.min(batch).max(1);
-        }
+        let pool = match product {
+            Product::Conv(Conv { batch, height, width, out_channels: channels, .. }) => op.pool.map(|pool| {
+                let input = Images { batch, height: height.output, width: width.output, channels };
+                MaxPool { input, windows: Windows::Sliding(pool.windows()) }
+            }),
+            Product::Linear(_) => None,
+        };
+        let each = pool.map_or(s.y.count(), |pool| pool.input.elements()) / product.batch().max(1);
+        let wanted = (CACHED * cpu.threads()).max(REUSE * s.weight.count());
+        let group = (wanted / each.max(1)).max(1).next_multiple_of(cpu.threads());
+        let kernel = Self { whole: Stage(product, pool), group, function: op.function };
         let (mut forward, mut backward, mut unpooled, mut passed) = (0, 0, 0, 0);
         for (Stage(product, pool), cut) in kernel.groups() {
             let scratch = product.scratch(&cpu.engine, s.x.needs_grad());
@@ -297,21 +319,24 @@ impl Kernel for ReluKernel {
         for (Stage(product, pool), cut) in self.groups() {
             let (operands, y) = ([part(t.x.read(), &cut), t.weight.read()], part_mut(y, &cut));
             let residual = t.residual.read().map(|residual| part(residual, &cut));
-            let epilogue = Epilogue { bias: t.bias.read(), residual, relu: pool.is_none() };
-            let Some(pool) = pool else {
+            let epilogue =
+                Epilogue { bias: t.bias.read(), residual, relu: self.function == Unary::Relu && pool.is_none() };
+            if let Some(pool) = pool {
+                let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
+                product.forward(engine, operands, epilogue, unpooled, scratch);
+                pool.forward(engine, unpooled, y, part_mut(t.winners.overwrite(), &cut));
+            } else {
                 product.forward(engine, operands, epilogue, y, scratch);
-                continue;
-            };
-            let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
-            product.forward(engine, operands, epilogue, unpooled, scratch);
-            pool.forward(engine, unpooled, y, part_mut(t.winners.overwrite(), &cut));
-            Unary::Relu.forward(engine, None, y);
+            }
+            if !epilogue.relu {
+                self.function.forward(engine, None, y);
+            }
         }
         Ok(())
     }
 }
 
-impl BackwardKernel for ReluKernel {
+impl BackwardKernel for ActivationKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
         let (engine, x, weight) = (&cpu.engine, t.x.read(), t.weight.read());
         let (mut dx, mut dresidual) = (t.x.grad_target(), t.residual.grad_target());
@@ -320,7 +345,7 @@ impl BackwardKernel for ReluKernel {
             let (y, dy) = (part(t.y.read(), &cut), part(t.y.grad(), &cut));
             let mut passed = &mut t.passed.overwrite()[..y.len()];
             for target in target_part(&mut dresidual, &cut).into_iter().chain([Target::overwrite(passed)]) {
-                Unary::Relu.backward(engine, y, Some(dy), target);
+                self.function.backward(engine, y, Some(dy), target);
             }
             if let Some(pool) = pool {
                 let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
