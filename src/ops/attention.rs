@@ -4,9 +4,7 @@ use std::marker::PhantomData;
 
 use slotgrad_kernels::attention::{self, Gradients, Inputs, Saved, Strided, StridedTarget};
 
-use super::Broadcast;
 use super::support::*;
-use crate::Call;
 use crate::task::{Mode, Random};
 
 /// `dropout(softmax(scale q · kᵀ + bias)) · v` over the keys that a query sees, without ever holding the scores.
@@ -213,19 +211,6 @@ impl<B: Axis, H: Axis, P: Axis, D: Axis> Heads for (B, H, P, D) {
 /// The axes of the queries `S` with `A` in the place of their depth: those of the scores, or of the output.
 type PerQuery<S, A> = (<S as Heads>::Batch, <S as Heads>::Head, <S as Heads>::Position, A);
 
-/// Starts a call of `operator`. The mask and the bias each come with the positions of their axes among the scores'.
-#[track_caller]
-pub(super) fn attend<'g>(operator: Attention, [q, k, v]: [AnyTensor<'g>; 3], extras: [(Option<AnyTensor<'g>>, Vec<usize>); 2]) -> Call<'g> {
-    let mut call = q.apply(operator).bind("k", k).bind("v", v);
-    for (slot, (tensor, axes)) in ["mask", "bias"].into_iter().zip(extras) {
-        if let Some(tensor) = tensor {
-            let scores = AnyDims(vec![q.dim_at(0), q.dim_at(1), q.dim_at(2), k.dim_at(2)]);
-            call = call.bind(slot, tensor.apply(Broadcast::new(axes)).bind_sizes("to", scores).first());
-        }
-    }
-    call
-}
-
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// The attention of these queries to `keys` and `values`, all with the axes (batch, head, position, depth). `over`
     /// is the axis of the keys' positions, or an [`Attend`]. Fewer heads of keys than of queries give grouped queries.
@@ -255,7 +240,14 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         E: Float,
     {
         let Attend { operator, mask, bias, .. } = over.into();
-        let extras = [(mask, positions::<PerQuery<S, K>, M, MaskPlace>()), (bias, positions::<PerQuery<S, K>, B, BiasPlace>())];
-        attend(operator, [self.erase(), keys.erase(), values.erase()], extras).typed()
+        let (q, mut call) = (self.erase(), self.apply(operator).bind("k", keys).bind("v", values));
+        let scores = vec![q.dim_at(0), q.dim_at(1), q.dim_at(2), keys.erase().dim_at(2)];
+        if let Some(mask) = mask {
+            call = call.bind("mask", mask.repeated(positions::<PerQuery<S, K>, M, MaskPlace>(), scores.clone()));
+        }
+        if let Some(bias) = bias {
+            call = call.bind("bias", bias.repeated(positions::<PerQuery<S, K>, B, BiasPlace>(), scores));
+        }
+        call.typed()
     }
 }

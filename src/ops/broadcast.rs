@@ -35,6 +35,14 @@ impl ViewRule for Broadcast {
     }
 }
 
+impl AnyTensor<'_> {
+    /// Repeats this tensor to have the axes `to`, among which its own stand at `places`.
+    #[track_caller]
+    pub(super) fn repeated(self, places: Vec<usize>, to: Vec<AnyDim>) -> Self {
+        self.apply(Broadcast::new(places)).bind_sizes("to", AnyDims(to)).first()
+    }
+}
+
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// Repeats this tensor so that it has the axes `dims`, which must include its own. They are matched by name.
     ///

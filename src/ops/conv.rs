@@ -4,7 +4,8 @@ use slotgrad_kernels::conv::{Conv, ConvAxis};
 use slotgrad_kernels::matmul::Epilogue;
 
 use super::support::*;
-use super::window::{Images, Window, check_window, ones, too_large};
+use super::{Flatten, Unflatten};
+use super::window::{Images, Signals, Window, check_window, ones, too_large};
 
 /// Two-dimensional convolution, as PyTorch defines it: a cross-correlation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -104,10 +105,10 @@ impl BackwardKernel for ConvKernel {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Filters<A: Axis> {
-    count: Dim<A>,
-    bias: bool,
-    groups: usize,
-    init: Option<Init>,
+    pub(super) count: Dim<A>,
+    pub(super) bias: bool,
+    pub(super) groups: usize,
+    pub(super) init: Option<Init>,
 }
 
 impl<A: Axis> Filters<A> {
@@ -162,13 +163,42 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     {
         let Filters { count, bias, groups, init } = filters.into();
         let _scope = self.graph().enter(name.as_ref());
-        let mut channels = self.erase().dim_at(1);
-        if let Some(all) = channels.fixed() {
-            channels.size = AnyDim::from(all / groups.max(1)).size;
-        }
+        let channels = self.erase().dim_at(1).divided(groups);
         let dims = AnyDims(vec![count.erase(), channels, window.size[0].into(), window.size[1].into()]);
         let (weight, bias) = self.erase().parameters(dims, bias.then_some(count.erase()), init);
         let conv = Conv2d { stride: window.stride.unwrap_or(ones()), padding: window.padding, dilation: window.dilation, groups };
         window.admit(self.erase(), &["dilation"]).apply(conv).bind("weight", weight).bind_all("bias", bias).typed()
     }
+
+    /// A convolution layer along one axis, with the weights `name.weight` and `name.bias`.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Channel, Time);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Channel.of(2), Time.of(100)));
+    /// let y = x.conv1d("conv", Channel.of(16), Window::new((Time,), 5).stride(2));
+    /// assert_eq!((y.size(Channel), y.size(Time)), (16, 48));
+    /// ```
+    #[track_caller]
+    pub fn conv1d<F: Axis, L: Axis>(self, name: impl AsRef<str>, filters: impl Into<Filters<F>>, window: Window<(L,)>) -> Tensor<'g, (S::Batch, F, L), E>
+    where
+        S: Signals<L>,
+        E: Float,
+    {
+        let (Filters { count, bias, groups, init }, _scope) = (filters.into(), self.graph().enter(name.as_ref()));
+        let x = window.admit(self.erase(), &["dilation"]);
+        let dims = AnyDims(vec![count.erase(), x.dim_at(1).divided(groups), window.size[1].into()]);
+        let (weight, bias) = x.parameters(dims, bias.then_some(count.erase()), init);
+        // A signal is an image of one row.
+        let (x, weight) = (as_row(x), as_row(weight));
+        let Window { stride, padding: [_, padding], dilation: [_, dilation], .. } = window;
+        let conv = Conv2d { stride: [1, stride.unwrap_or(ones())[1]], padding: [0, padding], dilation: [1, dilation], groups };
+        x.apply(conv).bind("weight", weight).bind_all("bias", bias).first().apply(Flatten::new(2, 3)).typed()
+    }
+}
+
+#[track_caller]
+fn as_row(signals: AnyTensor<'_>) -> AnyTensor<'_> {
+    signals.apply(Unflatten::new(2)).bind_sizes("outer", [1]).first()
 }

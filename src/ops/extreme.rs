@@ -1,77 +1,273 @@
-//! The largest element along an axis.
+//! The largest and the smallest elements along axes. NaN beats any number.
 
-use slotgrad_kernels::reduce::Extreme;
+use paste::paste;
+use slotgrad_kernels::index::Gather;
+use slotgrad_kernels::reduce::{self, Extreme};
 
 use super::support::*;
 
-/// The position of the largest element along an axis. The first of equal ones wins, and NaN beats any number.
+/// The axes that a search over `axes` leaves.
+fn searched<'a>(x: &'a TensorType, axes: &[usize]) -> Result<Vec<&'a Extent>> {
+    let left = without(x, axes)?;
+    for axis in axes.iter().map(|&axis| &x.axes()[axis]) {
+        ensure!(axis.size() > 0, Size, "{axis} is empty, so it has no largest or smallest element");
+    }
+    Ok(left)
+}
+
+/// Asks for `x` with `axes` next to each other, where the first of them is, and folds it around them.
+fn fold(x: &mut SlotSetup, axes: &[usize]) -> slotgrad_kernels::Axis {
+    let (inside, outside): (Vec<_>, Vec<_>) = (0..x.sizes().len()).partition(|axis| axes.contains(axis));
+    let (before, after) = outside.split_at(inside.first().copied().unwrap_or(0));
+    x.set_order(&[before, &inside, after].concat());
+    let [outer, len, inner] = [before, &inside, after].map(|axes| axes.iter().map(|&axis| x.sizes()[axis]).product());
+    slotgrad_kernels::Axis { outer, len, inner }
+}
+
+macro_rules! extremes {
+    ($($operator:ident $name:literal $position:literal $word:literal $largest:literal => $value:literal at $at:literal;)*) => { paste! { $(
+        over_axes! {
+            #[doc = concat!("The ", $word, " element over some axes. Equal ones share the gradient evenly.")]
+            $operator
+        }
+
+        #[operator($operator, name = $name, kernel = [<$operator Kernel>], rules)]
+        pub struct [<$operator Call>]<S: Shape, T: Shape, E: Float> {
+            #[input(saved)]
+            x: Tensor<S, E>,
+            #[output(saved)]
+            y: Tensor<T, E>,
+        }
+
+        impl Rules for $operator {
+            fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+                s.y.set(searched(s.x, &self.axes)?);
+                Ok(())
+            }
+        }
+
+        struct [<$operator Kernel>](Extreme);
+
+        impl Kernel for [<$operator Kernel>] {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init(op: &$operator, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+                Ok(Self(Extreme { axis: fold(s.x, &op.axes), largest: $largest }))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.forward(&cpu.engine, t.x.read(), t.y.overwrite());
+                Ok(())
+            }
+        }
+
+        impl BackwardKernel for [<$operator Kernel>] {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                if let (x, Some(dx)) = (t.x.read(), t.x.grad_target()) {
+                    self.0.backward(&cpu.engine, x, t.y.read(), t.y.grad(), dx);
+                }
+                Ok(())
+            }
+        }
+
+        along_axis! {
+            #[doc = concat!("The position of the ", $word, " element along an axis. The first of equal ones wins.")]
+            [<Arg $operator>]
+        }
+
+        #[operator([<Arg $operator>], name = $position, kernel = [<Arg $operator Kernel>], rules)]
+        pub struct [<Arg $operator Call>]<S: Shape, T: Shape, E: Float> {
+            #[input]
+            x: Tensor<S, E>,
+            #[output]
+            y: Tensor<T, i64>,
+        }
+
+        impl Rules for [<Arg $operator>] {
+            fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+                s.y.set(searched(s.x, &[self.axis])?);
+                Ok(())
+            }
+        }
+
+        struct [<Arg $operator Kernel>](Extreme);
+
+        impl Kernel for [<Arg $operator Kernel>] {
+            type Op = [<Arg $operator>];
+            type Device = Cpu;
+
+            fn init(op: &Self::Op, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+                Ok(Self(Extreme { axis: fold(s.x, &[op.axis]), largest: $largest }))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                self.0.positions(&cpu.engine, t.x.read(), t.y.overwrite());
+                Ok(())
+            }
+        }
+
+        impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+            #[doc = concat!("The ", $word, " element over `axes`: one axis, or a tuple of them. NaN beats any number.")]
+            ///
+            /// ```
+            /// # use slotgrad::prelude::*;
+            /// axes!(Class);
+            /// # let g = GraphBuilder::new();
+            #[doc = concat!("let y = g.constant((Class.of(3),), &[1f32, 7., 2.]).", $name, "(Class).output();")]
+            /// # let mut session = Session::inference(g.build()?).build()?;
+            #[doc = concat!("assert_eq!(*session.predict(&Feed::new(), y)?, [", $value, "]);")]
+            /// # Result::<()>::Ok(())
+            /// ```
+            #[track_caller]
+            pub fn [<$operator:lower>]<A, Place>(self, _axes: A) -> Tensor<'g, S::Rest, E>
+            where
+                S: HasAll<A, Place>,
+                E: Float,
+            {
+                self.apply($operator::new(positions::<S, A, Place>())).typed()
+            }
+
+            #[doc = concat!("The position of the first ", $word, " element along `axis`.")]
+            ///
+            /// ```
+            /// # use slotgrad::prelude::*;
+            /// axes!(Class);
+            /// # let g = GraphBuilder::new();
+            #[doc = concat!("let y = g.constant((Class.of(3),), &[1f32, 7., 2.]).", $position, "(Class).output();")]
+            /// # let mut session = Session::inference(g.build()?).build()?;
+            #[doc = concat!("assert_eq!(*session.predict(&Feed::new(), y)?, [", $at, "]);")]
+            /// # Result::<()>::Ok(())
+            /// ```
+            #[track_caller]
+            pub fn [<arg $operator:lower>]<A: Axis, Place>(self, _axis: A) -> Tensor<'g, S::Without, i64>
+            where
+                S: Has<A, Place>,
+                E: Float,
+            {
+                self.apply([<Arg $operator>]::new(position::<S, A, Place>())).typed()
+            }
+        }
+    )* }};
+}
+
+extremes! {
+    Max "max" "argmax" "largest" true => "7." at 1;
+    Min "min" "argmin" "smallest" false => "1." at 0;
+}
+
+/// The `k` largest or smallest elements along an axis, in order, and their positions. Of equal ones the earlier comes
+/// first, and NaN is larger than any number.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct ArgMax {
+pub struct TopK {
     /// The position of the axis.
     pub axis: usize,
+    /// Whether the smallest elements are wanted instead.
+    #[serde(default)]
+    pub smallest: bool,
 }
 
-impl ArgMax {
-    /// Along the axis at this position.
+impl TopK {
+    /// The largest elements along the axis at this position.
     pub fn new(axis: usize) -> Self {
-        Self { axis }
+        Self { axis, smallest: false }
     }
 }
 
-#[operator(ArgMax, name = "argmax", kernel = ArgMaxKernel, rules)]
-pub struct ArgMaxCall<S: Shape, T: Shape, E: Float> {
+#[operator(TopK, name = "top_k", kernel = TopKKernel, rules)]
+pub struct TopKCall<S: Shape, T: Shape, K: Axis, E: Float> {
     #[input]
     x: Tensor<S, E>,
+    #[size]
+    k: Dims<(K,)>,
     #[output]
-    y: Tensor<T, i64>,
+    values: Tensor<T, E>,
+    #[output(saved)]
+    positions: Tensor<T, i64>,
 }
 
-impl Rules for ArgMax {
+impl Rules for TopK {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
-        let (axis, mut axes) = (s.x.axis(self.axis)?, s.x.axes().to_vec());
-        ensure!(axis.size() > 0, Size, "{axis} is empty, so it has no largest element");
-        axes.remove(self.axis);
-        s.y.set(axes);
+        let (all, k, mut axes) = (s.x.axis(self.axis)?, s.k.axis(0)?, s.x.axes().to_vec());
+        ensure!(k.size() <= all.size(), Size, "{k} elements cannot be taken from {all}");
+        axes[self.axis] = k.clone();
+        s.values.set(&axes);
+        s.positions.set(axes);
         Ok(())
     }
 }
 
-struct ArgMaxKernel(Extreme);
+struct TopKKernel {
+    ranking: reduce::TopK,
+    /// The sizes of the input and of the outputs, folded around the axis.
+    sizes: [[usize; 3]; 2],
+}
 
-impl Kernel for ArgMaxKernel {
-    type Op = ArgMax;
+impl Kernel for TopKKernel {
+    type Op = TopK;
     type Device = Cpu;
 
-    fn init(op: &ArgMax, s: Setup<Self>, _: &Cpu) -> Result<Self> {
-        Ok(Self(Extreme { axis: slotgrad_kernels::Axis::of(s.x.sizes(), op.axis), largest: true }))
+    fn init(op: &TopK, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        let (axis, k) = (fold(s.x, &[op.axis]), s.k.count());
+        Ok(Self { ranking: reduce::TopK { axis, k, largest: !op.smallest }, sizes: [axis.len, k].map(|len| [axis.outer, len, axis.inner]) })
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        self.0.positions(&cpu.engine, t.x.read(), t.y.overwrite());
+        self.ranking.forward(&cpu.engine, t.x.read(), t.values.overwrite(), t.positions.overwrite());
         Ok(())
     }
 }
 
+impl BackwardKernel for TopKKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let Some(dx) = t.x.grad_target() {
+            let gather = Gather { source: &self.sizes[0], picked: &self.sizes[1], axis: 1 };
+            gather.scatter_add(&cpu.engine, t.positions.read(), t.values.grad(), dx).expect("forward found the positions");
+        }
+        Ok(())
+    }
+}
+
+/// Ranked elements, and the positions that they had.
+type Ranked<'g, S, E> = (Tensor<'g, S, E>, Tensor<'g, S, i64>);
+
+#[track_caller]
+fn rank<S: Shape, E: Element>(x: AnyTensor<'_>, operator: TopK, k: AnyDim) -> Ranked<'_, S, E> {
+    let results = x.apply(operator).bind_sizes("k", AnyDims(vec![k])).finish();
+    (results.typed("values"), results.typed("positions"))
+}
+
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
-    /// The position of the largest element along `axis`: the predicted class, for logits.
+    /// The `k` largest elements along `axis`, from the largest down, and their positions.
     ///
     /// ```
     /// # use slotgrad::prelude::*;
-    /// axes!(Class);
+    /// axes!(Class, Guess);
     /// # let g = GraphBuilder::new();
-    /// let y = g.constant((Class.of(3),), &[0.1, 0.7, 0.2]).argmax(Class).output();
+    /// let (_, positions) = g.constant((Class.of(3),), &[1f32, 7., 2.]).top_k(Class, Guess.of(2));
+    /// # let positions = positions.output();
     /// # let mut session = Session::inference(g.build()?).build()?;
-    /// assert_eq!(*session.predict(&Feed::new(), y)?, [1]);
+    /// assert_eq!(*session.predict(&Feed::new(), positions)?, [1, 2]);
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn argmax<A: Axis, Place>(self, _axis: A) -> Tensor<'g, S::Without, i64>
+    pub fn top_k<A: Axis, K: Axis, Place>(self, _axis: A, k: Dim<K>) -> Ranked<'g, S::With<K>, E>
     where
         S: Has<A, Place>,
         E: Float,
     {
-        self.apply(ArgMax::new(position::<S, A, Place>())).typed()
+        rank(self.erase(), TopK::new(position::<S, A, Place>()), k.erase())
+    }
+
+    /// The `k` smallest elements along `axis`, from the smallest up, and their positions.
+    #[track_caller]
+    pub fn bottom_k<A: Axis, K: Axis, Place>(self, _axis: A, k: Dim<K>) -> Ranked<'g, S::With<K>, E>
+    where
+        S: Has<A, Place>,
+        E: Float,
+    {
+        rank(self.erase(), TopK { axis: position::<S, A, Place>(), smallest: true }, k.erase())
     }
 }

@@ -4,6 +4,7 @@
 //! in `Linear.call(&g).x(x).weight(w).finish()`, and for recognising one in a fusion rule.
 
 mod fused;
+mod rotary;
 mod support;
 
 use crate::{Registry, Result};
@@ -26,28 +27,36 @@ operators! {
     broadcast: Broadcast;
     cast: Cast, Detach, Rename;
     channel_norm: BatchNorm, GroupNorm + RunningNorm;
+    compare: Greater, Less, GreaterOrEqual, LessOrEqual, Equal, NotEqual, And, Or, Not, Select + Alike;
     concat: Concat;
     conv: Conv2d + Filters;
+    conv_transpose: ConvTranspose2d;
     cross_entropy: CrossEntropy, SoftCrossEntropy + Classes, Reduction;
     dropout: Dropout;
     embedding: Embedding, EmbeddingBag;
-    extreme: ArgMax;
+    extreme: Max, Min, ArgMax, ArgMin, TopK;
+    gather: Gather, ScatterAdd, OneHot;
     layer_norm: LayerNorm, RmsNorm + Norm;
     linear: Linear + Activation, Dense;
     matmul: Matmul + Multiplies;
+    multi_head: + MultiHead;
+    pad: Pad, Reverse + Padding;
     permute: Permute;
     pointwise_loss: MseLoss, L1Loss, HuberLoss, BinaryCrossEntropy, BinaryCrossEntropyWithLogits, KlDivergence;
     pool: MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d, ResizeNearest, ResizeBilinear;
+    random: Draw, Sample;
     range: Arange, Count;
+    recurrent: Lstm, Gru + Recurrence, Sequences;
     reduce: Sum, Mean;
     relu: Relu;
     reshape: Reshape, Flatten, Unflatten;
+    scan: CumulativeSum;
     slice: Slice, Split;
     softmax: Softmax, LogSoftmax;
     state: ReadState, AssignState;
     unary: Sigmoid, Tanh, Exp, Log, Sqrt, Rsqrt, Sin, Cos, Abs, Neg, Gelu, GeluTanh, Silu, Elu, LeakyRelu, Softplus,
         Clamp, AddScalar, SubScalar, MulScalar, DivScalar, PowScalar;
-    window: + Window, Images, PerAxis;
+    window: + Window, Images, PerAxis, Signals;
 }
 
 impl Registry {

@@ -67,6 +67,13 @@ pub(super) fn resized(tensor: &TensorType, position: usize, size: usize) -> Vec<
     sizes
 }
 
+impl AnyDim {
+    /// The share of one of `groups`, if the size is fixed.
+    pub(super) fn divided(self, groups: usize) -> Self {
+        Self { size: self.fixed().map_or(self.size, |all| AnyDim::from(all / groups.max(1)).size), ..self }
+    }
+}
+
 impl<'g> AnyTensor<'g> {
     /// The number of axes, or 0 after a mistake.
     pub(super) fn rank(self) -> usize {
@@ -156,4 +163,19 @@ macro_rules! over_axes {
     };
 }
 
-pub(super) use {along_axis, over_axes};
+/// Evaluates `body` with `word` as the unsigned integer of an element's size, for kernels that only move elements.
+macro_rules! as_words {
+    ($element:expr, |$word:ident| $body:expr) => {
+        as_words!(@sizes $element, $word, $body, 1 u8, 2 u16, 4 u32, _ u64)
+    };
+    (@sizes $element:expr, $word:ident, $body:expr, $($bytes:tt $type:ty),*) => {
+        match $element.bytes() {
+            $($bytes => {
+                type $word = $type;
+                $body
+            })*
+        }
+    };
+}
+
+pub(super) use {along_axis, as_words, over_axes};

@@ -134,6 +134,22 @@ impl Axis for NoImages {
     const NAME: &'static str = "";
 }
 
+/// The shape of a batch of signals whose last axis is `L`.
+#[diagnostic::on_unimplemented(
+    message = "a window over `{L}` needs a tensor with the three axes (batch, channels, {L})",
+    label = "its axes are `{Self}`",
+    note = "`permute` a sequence whose channels come last, which costs nothing"
+)]
+pub trait Signals<L>: Shape {
+    /// The first axis.
+    type Batch: Axis;
+}
+
+#[diagnostic::do_not_recommend]
+impl<N: Axis, C: Axis, L: Axis> Signals<L> for (N, C, L) {
+    type Batch = N;
+}
+
 /// The most that a window's size, stride, padding or dilation can be, so that their products cannot overflow.
 const LIMIT: usize = 1 << 20;
 

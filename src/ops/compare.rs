@@ -1,0 +1,222 @@
+//! Comparisons, the logic of masks, and selection by a mask.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use paste::paste;
+use slotgrad_kernels::binary::{self, Comparison};
+
+use super::support::*;
+use crate::Number;
+
+/// What can stand beside a tensor with the axes `S` and elements `E`: another like it, or one `E` for all positions.
+#[diagnostic::on_unimplemented(
+    message = "this needs to be a tensor of `{E}` with the axes `{S}`, or a single `{E}`",
+    label = "this is a `{Self}`",
+    note = "axes and elements are never matched silently: use `permute`, `broadcast_like`, `rename` or a cast"
+)]
+pub trait Alike<'g, S, E>: Sealed<'g> {}
+
+#[diagnostic::do_not_recommend]
+impl<'g, S: Shape, E: Element> Alike<'g, S, E> for Tensor<'g, S, E> {}
+
+#[diagnostic::do_not_recommend]
+impl<S: Shape, E: Element> Alike<'_, S, E> for E {}
+
+pub trait Sealed<'g> {
+    /// A tensor with the sizes of `other`.
+    #[track_caller]
+    fn beside(self, other: AnyTensor<'g>) -> AnyTensor<'g>;
+}
+
+impl<'g, S, E> Sealed<'g> for Tensor<'g, S, E> {
+    fn beside(self, _: AnyTensor<'g>) -> AnyTensor<'g> {
+        self.into()
+    }
+}
+
+impl<'g, E: Element> Sealed<'g> for E {
+    fn beside(self, other: AnyTensor<'g>) -> AnyTensor<'g> {
+        other.graph().constant((), &[self]).erase().repeated(Vec::new(), other.dims())
+    }
+}
+
+/// Declares an operator without attributes or gradients that makes a mask of its inputs, element by element.
+macro_rules! predicate {
+    (
+        $(#[$documentation:meta])* $operator:ident $name:literal [$($parameter:tt)*] ($($input:ident)+: $element:ident),
+        |$t:ident, $engine:ident| $forward:expr
+    ) => { paste! {
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+        pub struct $operator;
+
+        #[operator($operator, name = $name)]
+        pub struct [<$operator Call>]<S: Shape, $($parameter)*> {
+            $(#[input] $input: Tensor<S, $element>,)+
+            #[output]
+            y: Tensor<S, bool>,
+        }
+
+        impl Kernel for $operator {
+            type Op = Self;
+            type Device = Cpu;
+
+            fn init(_: &Self, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+                share_order([$(s.$input,)+ s.y]);
+                Ok(Self)
+            }
+
+            fn forward(&mut self, mut $t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                let $engine = &cpu.engine;
+                $forward;
+                Ok(())
+            }
+        }
+    }};
+}
+
+macro_rules! comparisons {
+    ($($(#[$documentation:meta])* $operator:ident $name:literal => $expected:literal;)*) => { paste! { $(
+        predicate! {
+            $(#[$documentation])* $operator $name [E: Number] (a b: E),
+            |t, engine| match (t.a.element().is_float(), t.a.read(), t.b.read(), t.y.overwrite()) {
+                (true, a, b, y) => Comparison::$operator.forward::<f32>(engine, cast_slice(a), cast_slice(b), y),
+                (false, a, b, y) => Comparison::$operator.forward::<i64>(engine, cast_slice(a), cast_slice(b), y),
+            }
+        }
+
+        impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+            $(#[$documentation])*
+            /// `other` is a tensor with the same axes, or a number.
+            ///
+            /// ```
+            /// # use slotgrad::prelude::*;
+            /// # let g = GraphBuilder::new();
+            #[doc = concat!("let y = g.constant([3], &[1f32, 2., 3.]).", $name, "(2.0).output();")]
+            /// # let mut session = Session::inference(g.build()?).build()?;
+            #[doc = concat!("assert_eq!(*session.predict(&Feed::new(), y)?, ", $expected, ");")]
+            /// # Result::<()>::Ok(())
+            /// ```
+            #[track_caller]
+            pub fn [<$operator:snake>](self, other: impl Alike<'g, S, E>) -> Tensor<'g, S, bool>
+            where
+                E: Number,
+            {
+                self.apply($operator).bind("b", other.beside(self.erase())).typed()
+            }
+        }
+    )* }};
+}
+
+comparisons! {
+    /// Where the first is greater than the other.
+    Greater "greater" => "[false, false, true]";
+    /// Where the first is less than the other.
+    Less "less" => "[true, false, false]";
+    /// Where the first is greater than the other, or equal to it.
+    GreaterOrEqual "greater_or_equal" => "[false, true, true]";
+    /// Where the first is less than the other, or equal to it.
+    LessOrEqual "less_or_equal" => "[true, true, false]";
+    /// Where both are equal. NaN equals nothing.
+    Equal "equal" => "[false, true, false]";
+    /// Where they differ. NaN differs from everything.
+    NotEqual "not_equal" => "[true, false, true]";
+}
+
+predicate! {
+    /// Where both masks are true: `a & b`.
+    And "and" [] (a b: bool), |t, engine| binary::and(engine, t.a.read(), t.b.read(), t.y.overwrite())
+}
+
+predicate! {
+    /// Where either mask is true: `a | b`.
+    Or "or" [] (a b: bool), |t, engine| binary::or(engine, t.a.read(), t.b.read(), t.y.overwrite())
+}
+
+predicate! {
+    /// Where a mask is false: `!x`.
+    Not "not" [] (x: bool), |t, engine| binary::not(engine, t.x.read(), t.y.overwrite())
+}
+
+macro_rules! syntax {
+    ($($operator:ident)*) => { paste! { $(
+        impl<'g, S: Shape, T: SameAxes<S>> std::ops::[<Bit $operator>]<Tensor<'g, T, bool>> for Tensor<'g, S, bool> {
+            type Output = Self;
+
+            #[track_caller]
+            fn [<bit $operator:lower>](self, other: Tensor<'g, T, bool>) -> Self {
+                self.apply($operator).bind("b", other).typed()
+            }
+        }
+    )* }};
+}
+
+syntax!(And Or);
+
+impl<S: Shape> std::ops::Not for Tensor<'_, S, bool> {
+    type Output = Self;
+
+    #[track_caller]
+    fn not(self) -> Self {
+        self.apply(Not).typed()
+    }
+}
+
+/// Takes `a` where the mask is true, and `b` elsewhere.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Select;
+
+#[operator(Select, name = "select")]
+pub struct SelectCall<S: Shape, E: Element> {
+    #[input(saved)]
+    mask: Tensor<S, bool>,
+    #[input]
+    a: Tensor<S, E>,
+    #[input]
+    b: Tensor<S, E>,
+    #[output]
+    y: Tensor<S, E>,
+}
+
+impl Kernel for Select {
+    type Op = Self;
+    type Device = Cpu;
+
+    fn init(_: &Self, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        share_order([s.a, s.b, s.mask, s.y]);
+        Ok(Self)
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (element, mask, a, b, y) = (t.y.element(), t.mask.read(), t.a.read(), t.b.read(), t.y.overwrite());
+        as_words!(element, |Word| binary::select::<Word>(&cpu.engine, mask, cast_slice(a), cast_slice(b), cast_slice_mut(y)));
+        Ok(())
+    }
+}
+
+impl BackwardKernel for Select {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        binary::select_backward(&cpu.engine, t.mask.read(), t.y.grad(), t.a.grad_target(), t.b.grad_target());
+        Ok(())
+    }
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// Takes `a` where this mask is true, and `b` elsewhere. Each is a tensor with the mask's axes, or a number.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// # let g = GraphBuilder::new();
+    /// let x = g.constant([4], &[1f32, 2., 3., 4.]);
+    /// let y = (x.greater(1.0) & !x.equal(3.0)).select(x, 0.0).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [0., 2., 0., 4.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn select<F: Element>(self, a: impl Alike<'g, S, F>, b: impl Alike<'g, S, F>) -> Tensor<'g, S, F>
+    where
+        E: SameElement<bool>,
+    {
+        self.apply(Select).bind("a", a.beside(self.erase())).bind("b", b.beside(self.erase())).typed()
+    }
+}

@@ -1,0 +1,235 @@
+//! Elements read, added to and marked by their positions along an axis.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use slotgrad_kernels::unary::Unary;
+use slotgrad_kernels::{IndexError, index};
+
+use super::support::*;
+use crate::Integer;
+use crate::axis::Leading;
+
+along_axis! {
+    /// `y[i, j, k] = x[i, indices[i, j, k], k]`, and likewise along any other axis.
+    Gather
+}
+
+#[operator(Gather, name = "gather", kernel = GatherKernel, rules)]
+pub struct GatherCall<S: Shape, T: Shape, E: Element, I: Integer> {
+    #[input]
+    x: Tensor<S, E>,
+    #[input(saved)]
+    indices: Tensor<T, I>,
+    #[output]
+    y: Tensor<T, E>,
+}
+
+impl Rules for Gather {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        check_indices(s.x, s.indices, self.axis)
+    }
+}
+
+fn check_indices(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
+    let along = x.axis(axis)?;
+    let fits = |at: usize| at == axis || indices.axes()[at].size() <= x.axes()[at].size();
+    ensure!(
+        x.rank() == indices.rank() && (0..x.rank()).all(fits),
+        Size,
+        "the indices are {indices}, but must have the axes of {x}, and be larger only along {along}"
+    );
+    Ok(())
+}
+
+fn out_of_range(error: IndexError) -> Error {
+    bad_index("index", "positions", error)
+}
+
+/// The sizes of the indexed tensor and of the indices, and the axis.
+struct Picking([Vec<usize>; 2], usize);
+
+impl Picking {
+    fn kernel(&self) -> index::Gather<'_> {
+        index::Gather { source: &self.0[0], picked: &self.0[1], axis: self.1 }
+    }
+}
+
+struct GatherKernel(Picking);
+
+impl Kernel for GatherKernel {
+    type Op = Gather;
+    type Device = Cpu;
+
+    fn init(op: &Gather, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        Ok(Self(Picking([s.x.sizes().to_vec(), s.indices.sizes().to_vec()], op.axis)))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (element, x, indices, y) = (t.y.element(), t.x.read(), t.indices.read(), t.y.overwrite());
+        as_words!(element, |Word| self.0.kernel().forward::<Word>(&cpu.engine, cast_slice(x), indices, cast_slice_mut(y)))
+            .map_err(out_of_range)
+    }
+}
+
+impl BackwardKernel for GatherKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let Some(dx) = t.x.grad_target() else { return Ok(()) };
+        self.0.kernel().scatter_add(&cpu.engine, t.indices.read(), t.y.grad(), dx).map_err(out_of_range)
+    }
+}
+
+along_axis! {
+    /// `x`, with each of `values` added to the element that [`Gather`] would read with its index.
+    ScatterAdd
+}
+
+#[operator(ScatterAdd, name = "scatter_add", kernel = ScatterKernel, rules)]
+pub struct ScatterAddCall<S: Shape, T: Shape, E: Float, I: Integer> {
+    #[input(passes_grad)]
+    x: Tensor<S, E>,
+    #[input(saved)]
+    indices: Tensor<T, I>,
+    #[input]
+    values: Tensor<T, E>,
+    #[output(in_place = x)]
+    y: Tensor<S, E>,
+    /// In backward, the gradient of the values.
+    #[scratch]
+    picked: [f32],
+}
+
+impl Rules for ScatterAdd {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        check_indices(s.x, s.indices, self.axis)
+    }
+}
+
+struct ScatterKernel(Picking);
+
+impl Kernel for ScatterKernel {
+    type Op = ScatterAdd;
+    type Device = Cpu;
+
+    fn init(op: &ScatterAdd, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        s.picked.resize_each(0, s.values.count());
+        Ok(Self(Picking([s.x.sizes().to_vec(), s.indices.sizes().to_vec()], op.axis)))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let y = t.y.overwrite();
+        if let Some(x) = t.x.read() {
+            y.copy_from_slice(x);
+        }
+        self.0.kernel().scatter_add(&cpu.engine, t.indices.read(), t.values.read(), Target::add(y)).map_err(out_of_range)
+    }
+}
+
+impl BackwardKernel for ScatterKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        let (Some(dvalues), picked) = (t.values.grad_target(), t.picked.overwrite()) else { return Ok(()) };
+        self.0.kernel().forward(&cpu.engine, t.y.grad(), t.indices.read(), picked).map_err(out_of_range)?;
+        // The backward of `x + 0` stores a gradient as it is.
+        Unary::Add(0.0).backward(&cpu.engine, &[], Some(picked), dvalues);
+        Ok(())
+    }
+}
+
+/// For each index, a row of zeros with a 1 at that position.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OneHot;
+
+#[operator(OneHot, name = "one_hot", kernel = OneHotKernel)]
+pub struct OneHotCall<L: Shape, C: Axis, I: Integer> {
+    #[input]
+    indices: Tensor<L, I>,
+    #[size]
+    classes: Dims<(C,)>,
+    #[output]
+    y: Tensor<(L, C)>,
+}
+
+/// The number of classes.
+struct OneHotKernel(usize);
+
+impl Kernel for OneHotKernel {
+    type Op = OneHot;
+    type Device = Cpu;
+
+    fn init(_: &OneHot, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        Ok(Self(s.classes.count()))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let done = index::one_hot(&cpu.engine, t.indices.read(), self.0, [0.0, 1.0], t.y.overwrite());
+        done.map_err(|error| bad_index("label", "classes", error))
+    }
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// The elements at `indices` along `axis`. The indices have this tensor's axes, with any axis in that place.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Row, Column, Pick);
+    /// # let g = GraphBuilder::new();
+    /// let x = g.constant((Row.of(2), Column.of(2)), &[10, 11, 20, 21]);
+    /// let y = x.gather(Column, g.constant((Row.of(2), Pick.of(1)), &[1, 0])).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [11, 20]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn gather<A: Axis, B: Axis, T, I: Integer, Place>(self, _axis: A, indices: Tensor<'g, T, I>) -> Tensor<'g, T, E>
+    where
+        S: Has<A, Place>,
+        T: Has<B, Place> + SameAxes<S::With<B>>,
+    {
+        self.apply(Gather::new(position::<S, A, Place>())).bind("indices", indices).typed()
+    }
+
+    /// Adds each of `values` to the element at its index along `axis`: the reverse of [`gather`](Self::gather).
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Bin, Item);
+    /// # let g = GraphBuilder::new();
+    /// let (bins, values) = (g.constant((Item.of(3),), &[1, 0, 1]), g.constant((Item.of(3),), &[1f32, 2., 4.]));
+    /// let y = g.constant((Bin.of(2),), &[0f32, 0.]).scatter_add(Bin, bins, values).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [2., 5.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn scatter_add<A: Axis, B: Axis, T, U: SameAxes<T>, I: Integer, F: SameElement<E>, Place>(
+        self,
+        _axis: A,
+        indices: Tensor<'g, T, I>,
+        values: Tensor<'g, U, F>,
+    ) -> Self
+    where
+        S: Has<A, Place>,
+        T: Has<B, Place> + SameAxes<S::With<B>>,
+        E: Float,
+    {
+        self.apply(ScatterAdd::new(position::<S, A, Place>())).bind("indices", indices).bind("values", values).typed()
+    }
+
+    /// For each of these labels, a row along `classes` of zeros with a 1 at that position.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Class);
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant((), &[1]).one_hot(Class.of(3)).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [0., 1., 0.]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn one_hot<C: Axis>(self, classes: Dim<C>) -> Tensor<'g, S::Then<C>>
+    where
+        S: Leading,
+        E: Integer,
+    {
+        self.apply(OneHot).bind_sizes("classes", (classes,)).typed()
+    }
+}

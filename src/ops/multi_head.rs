@@ -1,0 +1,178 @@
+//! Multi-head attention as a layer, composed of linear layers and one attention.
+
+use super::support::*;
+use super::{Attend, Broadcast, Dense, Padding, Sequences};
+use crate::Dims;
+
+// The layer's own names for the axes of its intermediate tensors.
+crate::axes!(Batch, Head, Position, Depth, Embed, Query, Key);
+
+type Sequence<'g, E> = Tensor<'g, (Batch, Position, Embed), E>;
+type Heads<'g, E> = Tensor<'g, (Batch, Head, Position, Depth), E>;
+type Scores<'g, E> = Tensor<'g, (Batch, Head, Query, Key), E>;
+
+/// The options of a multi-head attention layer with the heads `H`. `K`, `M` and `B` are those of its [`Attend`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct MultiHead<'g, H: Axis, K, M = (), B = ()> {
+    heads: Dim<H>,
+    attend: Attend<'g, K, M, B>,
+    key_value_heads: Option<usize>,
+    bias: bool,
+    key_value_bias: bool,
+    zero_attention: bool,
+    rotary: Option<f32>,
+    init: Init,
+}
+
+impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
+    /// A layer with these heads. `over` is the axis of the keys' positions, or an [`Attend`] with a mask and the like.
+    pub fn new(heads: Dim<H>, over: impl Into<Attend<'g, K, M, B>>) -> Self {
+        let (attend, init) = (over.into(), Init::glorot_uniform());
+        Self { heads, attend, key_value_heads: None, bias: true, key_value_bias: false, zero_attention: false, rotary: None, init }
+    }
+
+    /// Grouped queries: the keys and values have only this many heads, each serving a group of query heads.
+    pub fn key_value_heads(self, heads: usize) -> Self {
+        Self { key_value_heads: Some(heads), ..self }
+    }
+
+    /// Whether the four projections have biases, which start at zero. The default is yes.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Whether every query sees one more key and value, the weights `name.key_bias` and `name.value_bias`.
+    pub fn key_value_bias(self, key_value_bias: bool) -> Self {
+        Self { key_value_bias, ..self }
+    }
+
+    /// Whether every query sees one more key and value that are all zeros.
+    pub fn zero_attention(self, zero_attention: bool) -> Self {
+        Self { zero_attention, ..self }
+    }
+
+    /// Applies [`rotary`](Tensor::rotary) positions with this base to the queries and the keys, each counted from 0.
+    pub fn rotary(self, base: f32) -> Self {
+        Self { rotary: Some(base), ..self }
+    }
+
+    /// How the projections' weights start. The default is [`Init::glorot_uniform`].
+    pub fn init(self, init: Init) -> Self {
+        Self { init, ..self }
+    }
+
+    /// The linear layer `name` from `x` to `heads` heads of `depth` features.
+    #[track_caller]
+    fn project<E: Float>(&self, name: &str, x: AnyTensor<'g>, heads: usize, depth: usize) -> Heads<'g, E> {
+        let dense = Dense::new(Embed.of(heads.saturating_mul(depth))).bias(self.bias).init(self.init);
+        let x: Sequence<E> = x.typed();
+        x.linear(name, dense).unflatten(Embed, Head.of(heads), Depth).permute((Batch, Head, Position, Depth))
+    }
+
+    /// Appends the keys or values that every query sees.
+    #[track_caller]
+    fn extend<E: Float>(&self, name: &str, mut x: Heads<'g, E>) -> Heads<'g, E> {
+        if self.key_value_bias {
+            let (heads, depth) = (x.dim(Head), x.dim(Depth));
+            let deviation = (x.size(Head).saturating_mul(x.size(Depth)).max(1) as f32).sqrt().recip();
+            let learned = x.graph().weight(name, (heads, depth), Init::normal(0.0, deviation)).cast::<E>();
+            x = x.concat(Position, [learned.broadcast((x.dim(Batch), heads, Position.of(1), depth))]);
+        }
+        if self.zero_attention { x.pad(Position, [0, 1], Padding::Constant(0.0)) } else { x }
+    }
+
+    /// `places` has the positions among the scores' axes of those of the mask, and of those of the bias.
+    #[track_caller]
+    fn run<E: Float>(self, [x, keys, values]: [AnyTensor<'g>; 3], places: [Vec<usize>; 2]) -> AnyTensor<'g> {
+        let (width, heads) = (x.dim_at(2).fixed(), self.heads.erase().fixed());
+        let Some((width, heads)) = width.zip(heads).filter(|&(width, heads)| heads > 0 && width % heads == 0) else {
+            return x.fail(ErrorKind::Size, format!("the features of {x:?} cannot be divided among {:?}", self.heads));
+        };
+        let (graph, depth, groups) = (x.graph(), width / heads, self.key_value_heads.unwrap_or(heads));
+        let mut q = self.project::<E>("query", x, heads, depth);
+        let mut k = self.project::<E>("key", keys, groups, depth);
+        let v = self.project::<E>("value", values, groups, depth);
+        if let Some(base) = self.rotary {
+            q = q.rotary(graph.arange(q.dim(Position)), base);
+            k = k.rotary(graph.arange(k.dim(Position)), base);
+        }
+
+        let scores = (q.dim(Batch), q.dim(Head), q.dim(Position).rename(Query), k.dim(Position).rename(Key));
+        let ([mask_places, bias_places], &Attend { mut operator, mask, bias, .. }) = (places, &self.attend);
+        let mut mask: Option<Scores<bool>> = spread(mask, mask_places, scores);
+        let mut bias: Option<Scores<E>> = spread(bias, bias_places, scores);
+        let added = usize::from(self.key_value_bias) + usize::from(self.zero_attention);
+        if added > 0 {
+            // The added keys come last, where a causal attention would hide them, so causality becomes a mask.
+            if std::mem::take(&mut operator.causal) {
+                let square = (scores.2, scores.3);
+                let earlier = graph.arange(scores.3).broadcast(square).less_or_equal(graph.arange(scores.2).broadcast(square));
+                let earlier = earlier.broadcast(scores);
+                mask = Some(match mask {
+                    Some(mask) => mask & earlier,
+                    None => earlier,
+                });
+            }
+            if let Some(mask) = &mut mask {
+                *mask = mask.pad(Key, [0, added], Padding::Constant(1.0));
+            }
+            if let Some(bias) = &mut bias {
+                *bias = bias.pad(Key, [0, added], Padding::Constant(0.0));
+            }
+        }
+
+        let (k, v) = (self.extend("key_bias", k).rename(Position, Key), self.extend("value_bias", v).rename(Position, Key));
+        let call = q.rename(Position, Query).apply(operator).bind("k", k).bind("v", v);
+        let mixed: Heads<E> = call.bind_all("mask", mask).bind_all("bias", bias).typed();
+        let merged: Sequence<E> = mixed.permute((Batch, Position, Head, Depth)).flatten((Head, Depth), Embed);
+        merged.linear("output", Dense::new(Embed.of(width)).bias(self.bias).init(self.init)).erase()
+    }
+}
+
+/// A mask or a bias, repeated along the axes of the scores that it lacks.
+#[track_caller]
+fn spread<E: Element>(tensor: Option<AnyTensor<'_>>, places: Vec<usize>, scores: impl Dims) -> Option<Scores<'_, E>> {
+    Some(tensor?.apply(Broadcast::new(places)).bind_sizes("to", scores).typed())
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// A multi-head attention layer from these queries to `keys` and `values`, which may have other widths. All have
+    /// the axes (batch, position, features). Its linear layers are `name.query`, `key`, `value` and `output`.
+    ///
+    /// For self-attention pass this tensor three times; to mask it, first [`rename`](Self::rename) the keys' positions.
+    ///
+    /// ```
+    /// # use slotgrad::{prelude::*, ops::MultiHead};
+    /// axes!(Batch, Seq, Key, Embed, Head);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Seq.up_to(20), Embed.of(12)));
+    /// let x = x.multi_head_attention("causal", x, x, MultiHead::new(Head.of(3), Attend::over(Seq).causal(true)));
+    ///
+    /// let (_, is_token) = g.mask_input("is_token", (Batch.up_to(8), Seq.up_to(20)));
+    /// let (keys, over) = (x.rename(Seq, Key), Attend::over(Key).mask(is_token.rename(Seq, Key)));
+    /// x.multi_head_attention("padded", keys, keys, MultiHead::new(Head.of(3), over)).output();
+    /// assert_eq!(g.build()?.parameter_count(), 2 * 4 * (12 * 12 + 12));
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn multi_head_attention<Q: Axis, H: Axis, K: Axis, T, U, F: SameElement<E>, G: SameElement<E>, M, B, MaskPlace, BiasPlace>(
+        self,
+        name: impl AsRef<str>,
+        keys: Tensor<'g, T, F>,
+        values: Tensor<'g, U, G>,
+        options: MultiHead<'g, H, K, M, B>,
+    ) -> Self
+    where
+        S: Sequences<Q>,
+        T: Sequences<K>,
+        U: Sequences<K>,
+        (T::Batch, U::Batch): SameAxes<(S::Batch, S::Batch)>,
+        (S::Batch, H, Q, K): HasAll<M, MaskPlace> + HasAll<B, BiasPlace>,
+        E: Float,
+    {
+        let _scope = self.graph().enter(name.as_ref());
+        let places = [positions::<(S::Batch, H, Q, K), M, MaskPlace>(), positions::<(S::Batch, H, Q, K), B, BiasPlace>()];
+        options.run::<E>([self.erase(), keys.erase(), values.erase()], places).typed()
+    }
+}

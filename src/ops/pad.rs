@@ -1,0 +1,204 @@
+//! Reversing and padding, in which each element is a copy of another or a constant.
+
+use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use slotgrad_kernels::copy::{self, Transfer};
+use slotgrad_kernels::index::{self, Flip};
+
+use super::support::*;
+use crate::task::Store;
+
+over_axes! {
+    /// Reverses the order along some axes.
+    Reverse
+}
+
+#[operator(Reverse, name = "reverse", kernel = ReverseKernel, rules)]
+pub struct ReverseCall<S: Shape, E: Element> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output]
+    y: Tensor<S, E>,
+}
+
+impl Rules for Reverse {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        check_axes(s.x, &self.axes)
+    }
+}
+
+struct ReverseKernel(Vec<usize>);
+
+impl Kernel for ReverseKernel {
+    type Op = Reverse;
+    type Device = Cpu;
+
+    fn init(op: &Reverse, _: Setup<Self>, _: &Cpu) -> Result<Self> {
+        Ok(Self(op.axes.clone()))
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (flip, x, y) = (Flip { sizes: t.x.sizes(), axes: &self.0 }, t.x.read(), t.y.overwrite());
+        as_words!(t.x.element(), |Word| flip.forward::<Word>(&cpu.engine, cast_slice(x), cast_slice_mut(y)));
+        Ok(())
+    }
+}
+
+impl BackwardKernel for ReverseKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let Some(dx) = t.x.grad_target() {
+            Flip { sizes: t.y.sizes(), axes: &self.0 }.backward(&cpu.engine, t.y.grad(), dx);
+        }
+        Ok(())
+    }
+}
+
+/// What stands beyond the edge of a padded tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Padding {
+    /// This value, cast to the tensor's element type.
+    Constant(f32),
+    /// The mirror image, without repeating the edge.
+    Reflect,
+    /// Copies of the edge.
+    Replicate,
+}
+
+/// Extends the axes at both ends.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Pad {
+    /// For each axis, how many positions to add before it and after it.
+    pub amounts: Vec<[usize; 2]>,
+    /// What they hold.
+    pub padding: Padding,
+}
+
+impl Pad {
+    /// Adds `amounts[i]` positions around axis `i`.
+    pub fn new(amounts: Vec<[usize; 2]>, padding: Padding) -> Self {
+        Self { amounts, padding }
+    }
+}
+
+#[operator(Pad, name = "pad", kernel = PadKernel, rules)]
+pub struct PadCall<S: Shape, E: Element> {
+    #[input]
+    x: Tensor<S, E>,
+    #[output]
+    y: Tensor<Resized<S>, E>,
+}
+
+impl Rules for Pad {
+    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+        ensure!(self.amounts.len() == s.x.rank(), Size, "{} needs a pair of amounts for each axis, not {:?}", s.x, self.amounts);
+        let padded = |(axis, &[before, after]): (&Extent, &[usize; 2])| {
+            let (most, padding) = (before.max(after), self.padding);
+            let fits = match padding {
+                Padding::Constant(_) => true,
+                Padding::Reflect => most < axis.size(),
+                Padding::Replicate => axis.size() > 0,
+            };
+            ensure!(fits || most == 0, Size, "{axis} is too short to give {most} positions of `{padding:?}` padding");
+            Ok(axis.size().saturating_add(before).saturating_add(after))
+        };
+        s.y.set(s.x.axes().iter().zip(&self.amounts).map(padded).collect::<Result<Vec<_>>>()?);
+        Ok(())
+    }
+}
+
+struct PadKernel {
+    /// In the order in which the axes lie in memory.
+    sizes: Vec<usize>,
+    amounts: Vec<[usize; 2]>,
+    padding: index::Padding,
+    /// Its first bytes are the constant, as an element.
+    constant: u64,
+}
+
+impl PadKernel {
+    fn kernel(&self) -> index::Pad<'_> {
+        index::Pad { sizes: &self.sizes, amounts: &self.amounts, padding: self.padding }
+    }
+}
+
+impl Kernel for PadKernel {
+    type Op = Pad;
+    type Device = Cpu;
+
+    fn init(op: &Pad, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        let (padding, value) = match op.padding {
+            Padding::Constant(value) => (index::Padding::Constant, value),
+            Padding::Reflect => (index::Padding::Reflect, 0.0),
+            Padding::Replicate => (index::Padding::Replicate, 0.0),
+        };
+        let (order, mut constant) = (s.x.order(), 0u64);
+        let cast = Transfer::new(&[], (copy::Element::F32, &[]), (s.x.element().into(), &[]));
+        cast.run(&cpu.engine, bytes_of(&value), bytes_of_mut(&mut constant), Store::Overwrite);
+        s.x.set_order(&order);
+        s.y.set_order(&order);
+        let (sizes, amounts) = order.iter().map(|&axis| (s.x.sizes()[axis], op.amounts[axis])).unzip();
+        Ok(Self { sizes, amounts, padding, constant })
+    }
+
+    fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+        let (x, constant, y) = (t.x.read(), &[self.constant], t.y.overwrite());
+        as_words!(t.x.element(), |Word| {
+            self.kernel().forward::<Word>(&cpu.engine, cast_slice(x), cast_slice(constant)[0], cast_slice_mut(y))
+        });
+        Ok(())
+    }
+}
+
+impl BackwardKernel for PadKernel {
+    fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+        if let Some(dx) = t.x.grad_target() {
+            self.kernel().backward(&cpu.engine, t.y.grad(), dx);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Shape, E: Element> Tensor<'_, S, E> {
+    /// Reverses the order along `axes`: one axis, or a tuple of them.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Seq);
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant((Seq.of(3),), &[1, 2, 3]).reverse(Seq).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [3, 2, 1]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn reverse<A, Place>(self, _axes: A) -> Self
+    where
+        S: HasAll<A, Place>,
+    {
+        self.apply(Reverse::new(positions::<S, A, Place>())).typed()
+    }
+
+    /// Adds `[before, after]` positions to each of `axes`: one axis, or a tuple of them.
+    ///
+    /// ```
+    /// # use slotgrad::{prelude::*, ops::Padding};
+    /// axes!(Seq);
+    /// # let g = GraphBuilder::new();
+    /// let y = g.constant((Seq.of(3),), &[1, 2, 3]).pad(Seq, [2, 1], Padding::Reflect).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert_eq!(*session.predict(&Feed::new(), y)?, [3, 2, 1, 2, 3, 2]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn pad<A, Place>(self, _axes: A, amounts: [usize; 2], padding: Padding) -> Self
+    where
+        S: HasAll<A, Place>,
+    {
+        let padded = positions::<S, A, Place>();
+        let amounts = (0..self.erase().rank()).map(|axis| if padded.contains(&axis) { amounts } else { [0; 2] });
+        self.apply(Pad::new(amounts.collect(), padding)).typed()
+    }
+}

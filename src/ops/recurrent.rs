@@ -1,0 +1,271 @@
+//! LSTM and GRU layers, each a linear layer over all steps followed by one operator that runs through them.
+
+use slotgrad_kernels::IndexError;
+use slotgrad_kernels::recurrent::{Cell, Gradients, Inputs, Outputs, Recurrent, Saved};
+
+use super::Linear;
+use super::support::*;
+use crate::task::DynOperator;
+use crate::{CallResults, Integer};
+
+macro_rules! recurrences {
+    ($($(#[$documentation:meta])* $operator:ident $name:literal $call:ident $kernel:ident $(, $initial:ident $last:ident)?;)*) => {$(
+        $(#[$documentation])*
+        #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $operator {
+            /// Whether to run from each sequence's last step to its first.
+            pub reverse: bool,
+        }
+
+        #[operator($operator, name = $name, kernel = $kernel, rules)]
+        pub struct $call<B: Axis, T: Axis, G: Axis, H: Axis, E: Float, I: Integer> {
+            /// The inputs' share of each gate.
+            #[input]
+            gates: Tensor<(B, T, G), E>,
+            #[weight(saved)]
+            weight: Tensor<(G, H), E>,
+            #[weight]
+            bias: Option<Tensor<(G,), E>>,
+            #[input]
+            initial_hidden: Option<Tensor<(B, H), E>>,
+            $(#[input] $initial: Option<Tensor<(B, H), E>>,)?
+            /// From its length on, a sequence's output is zero and its state is kept.
+            #[input(saved)]
+            lengths: Option<Tensor<(B,), I>>,
+            #[output]
+            y: Tensor<(B, T, H), E>,
+            #[output]
+            hidden: Tensor<(B, H), E>,
+            $(#[output] $last: Tensor<(B, H), E>,)?
+            #[stash]
+            steps: [f32],
+            #[scratch]
+            scratch: [f32],
+        }
+
+        impl Rules for $operator {
+            fn sizes(&self, s: Sizes<Self>) -> Result<()> {
+                let (all, hidden, gates) = (s.weight.axis(0)?, s.weight.axis(1)?, Cell::$operator.gates());
+                ensure!(all.size() == gates * hidden.size(), Size, "{hidden} units have {gates} gates each, not {all} in all");
+                Ok(())
+            }
+        }
+
+        struct $kernel(Recurrent);
+
+        impl Kernel for $kernel {
+            type Op = $operator;
+            type Device = Cpu;
+
+            fn init(op: &$operator, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+                let [batch, steps, hidden] = sizes_of(s.y.sizes());
+                let layer = Recurrent { cell: Cell::$operator, batch, steps, hidden, reverse: op.reverse };
+                s.steps.resize(layer.stash_len());
+                s.scratch.resize_each(layer.forward_scratch(&cpu.engine), layer.backward_scratch(&cpu.engine));
+                Ok(Self(layer))
+            }
+
+            fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
+                let inputs = Inputs {
+                    gates: t.gates.read(),
+                    weight: t.weight.read(),
+                    bias: t.bias.read(),
+                    initial_hidden: t.initial_hidden.read(),
+                    initial_cell: None$(.or(t.$initial.read()))?,
+                    lengths: t.lengths.read(),
+                };
+                let final_cell = None$(.or(Some(t.$last.overwrite())))?.unwrap_or_default();
+                let outputs = Outputs { y: t.y.overwrite(), final_hidden: t.hidden.overwrite(), final_cell, stash: t.steps.overwrite() };
+                self.0.forward(&cpu.engine, inputs, outputs, t.scratch.overwrite()).map_err(bad_length)
+            }
+        }
+
+        impl BackwardKernel for $kernel {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                let saved = Saved {
+                    weight: t.weight.read(),
+                    lengths: t.lengths.read(),
+                    stash: t.steps.read(),
+                    dy: Some(t.y.grad()),
+                    dfinal_hidden: Some(t.hidden.grad()),
+                    dfinal_cell: None$(.or(Some(t.$last.grad())))?,
+                };
+                let gradients = Gradients {
+                    dgates: t.gates.grad_target(),
+                    dweight: t.weight.grad_target(),
+                    dbias: t.bias.grad_target(),
+                    dinitial_hidden: t.initial_hidden.grad_target(),
+                    dinitial_cell: None$(.or(t.$initial.grad_target()))?,
+                };
+                self.0.backward(&cpu.engine, saved, gradients, t.scratch.overwrite()).map_err(bad_length)
+            }
+        }
+    )*};
+}
+
+recurrences! {
+    /// The recurrence of an LSTM over a batch of sequences. As in PyTorch, the gates are input, forget, cell, output.
+    Lstm "lstm" LstmCall LstmKernel, initial_cell cell;
+    /// The recurrence of a GRU over a batch of sequences. As in PyTorch, the gates are reset, update, new.
+    Gru "gru" GruCall GruKernel;
+}
+
+fn bad_length(IndexError { position, index, bound }: IndexError) -> Error {
+    Error::new(ErrorKind::Index, format!("the length {index} at position {position} must lie between 0 and {}", bound - 1))
+}
+
+/// The options of a recurrent layer with the units `H`, for a batch along `B`. A [`Dim`] gives the defaults.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Recurrence<'g, B: Axis, H: Axis, E = f32> {
+    units: Dim<H>,
+    bias: bool,
+    reverse: bool,
+    lengths: Option<AnyTensor<'g>>,
+    initial_hidden: Option<Tensor<'g, (B, H), E>>,
+    initial_cell: Option<Tensor<'g, (B, H), E>>,
+}
+
+impl<'g, B: Axis, H: Axis, E: Element> Recurrence<'g, B, H, E> {
+    /// A layer with biases, whose state starts at zero. Its weights start uniform within `1 / sqrt(units)`.
+    pub fn new(units: Dim<H>) -> Self {
+        Self { units, bias: true, reverse: false, lengths: None, initial_hidden: None, initial_cell: None }
+    }
+
+    /// Whether the layer has biases.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Whether to run from each sequence's last step to its first, as half of a bidirectional layer does.
+    pub fn reverse(self, reverse: bool) -> Self {
+        Self { reverse, ..self }
+    }
+
+    /// The number of steps of each sequence. From there on its output is zero, and its state is kept.
+    pub fn lengths<I: Integer>(self, lengths: Tensor<'g, (B,), I>) -> Self {
+        Self { lengths: Some(lengths.erase()), ..self }
+    }
+
+    /// The hidden state before the first step.
+    pub fn initial_hidden(self, hidden: Tensor<'g, (B, H), E>) -> Self {
+        Self { initial_hidden: Some(hidden), ..self }
+    }
+
+    /// An LSTM's cell state before the first step.
+    pub fn initial_cell(self, cell: Tensor<'g, (B, H), E>) -> Self {
+        Self { initial_cell: Some(cell), ..self }
+    }
+
+    #[track_caller]
+    fn run(self, operator: DynOperator, cell: Cell, x: AnyTensor<'g>) -> CallResults<'g> {
+        let units = self.units.erase();
+        let (init, gates) = (Init::layer_default(units.fixed().unwrap_or(0)), AnyDim::from(units.fixed().unwrap_or(0).saturating_mul(cell.gates())));
+        let weight_ih = x.parameter("weight_ih", AnyDims(vec![gates.clone(), x.dim_at(2)]), init);
+        let weight_hh = x.parameter("weight_hh", AnyDims(vec![gates.clone(), units]), init);
+        let mut projection = x.apply(Linear).bind("weight", weight_ih);
+        let mut call = x.graph().apply(operator).bind("weight", weight_hh).bind_all("lengths", self.lengths);
+        if self.bias {
+            projection = projection.bind("bias", x.parameter("bias_ih", AnyDims(vec![gates.clone()]), init));
+            call = call.bind("bias", x.parameter("bias_hh", AnyDims(vec![gates]), init));
+        }
+        if let Some(initial_cell) = self.initial_cell {
+            call = call.bind("initial_cell", initial_cell);
+        }
+        call.bind_all("initial_hidden", self.initial_hidden).bind("gates", projection.first()).finish()
+    }
+}
+
+impl<B: Axis, H: Axis, E: Element> From<Dim<H>> for Recurrence<'_, B, H, E> {
+    fn from(units: Dim<H>) -> Self {
+        Self::new(units)
+    }
+}
+
+/// The shape of a batch of sequences whose steps lie along `T`.
+#[diagnostic::on_unimplemented(
+    message = "this layer needs a tensor with the three axes (batch, {T}, features)",
+    label = "its axes are `{Self}`",
+    note = "put the axes in that order with `permute`"
+)]
+pub trait Sequences<T>: Shape {
+    /// The first axis.
+    type Batch: Axis;
+    /// The last axis.
+    type Feature: Axis;
+}
+
+#[diagnostic::do_not_recommend]
+impl<B: Axis, T: Axis, F: Axis> Sequences<T> for (B, T, F) {
+    type Batch = B;
+    type Feature = F;
+}
+
+/// The hidden state after each step of the sequences `S`.
+type Steps<'g, S, T, H, E> = Tensor<'g, (<S as Sequences<T>>::Batch, T, H), E>;
+
+/// A state after their last step.
+type Last<'g, S, T, H, E> = Tensor<'g, (<S as Sequences<T>>::Batch, H), E>;
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// An LSTM layer along `steps`, with the weights `name.weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. It gives
+    /// the hidden state after each step, the last hidden state, and the last cell state.
+    ///
+    /// ```
+    /// # use slotgrad::{prelude::*, ops::Recurrence};
+    /// axes!(Batch, Seq, Embed, Hidden);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Seq.up_to(20), Embed.of(4)));
+    /// let (_, lengths) = g.index_input("lengths", (Batch.up_to(8),));
+    /// let (_, hidden, _) = x.lstm("lstm", Seq, Recurrence::new(Hidden.of(6)).lengths(lengths));
+    /// hidden.output();
+    /// assert_eq!(g.build()?.parameter_count(), 4 * 6 * (4 + 6 + 2));
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    #[allow(clippy::type_complexity)]
+    pub fn lstm<T: Axis, H: Axis>(
+        self,
+        name: impl AsRef<str>,
+        _steps: T,
+        units: impl Into<Recurrence<'g, S::Batch, H, E>>,
+    ) -> (Steps<'g, S, T, H, E>, Last<'g, S, T, H, E>, Last<'g, S, T, H, E>)
+    where
+        S: Sequences<T>,
+        E: Float,
+    {
+        let (options, _scope) = (units.into(), self.graph().enter(name.as_ref()));
+        let results = options.run(Lstm { reverse: options.reverse }.into(), Cell::Lstm, self.erase());
+        (results.typed("y"), results.typed("hidden"), results.typed("cell"))
+    }
+
+    /// A GRU layer along `steps`, with the weights `name.weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. It gives the
+    /// hidden state after each step, and the last one.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Batch, Seq, Embed, Hidden);
+    /// # let g = GraphBuilder::new();
+    /// let (_, x) = g.input("x", (Batch.up_to(8), Seq.up_to(20), Embed.of(4)));
+    /// x.gru("gru", Seq, Hidden.of(6)).0.output();
+    /// assert_eq!(g.build()?.parameter_count(), 3 * 6 * (4 + 6 + 2));
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn gru<T: Axis, H: Axis>(
+        self,
+        name: impl AsRef<str>,
+        _steps: T,
+        units: impl Into<Recurrence<'g, S::Batch, H, E>>,
+    ) -> (Steps<'g, S, T, H, E>, Last<'g, S, T, H, E>)
+    where
+        S: Sequences<T>,
+        E: Float,
+    {
+        let (options, _scope) = (units.into(), self.graph().enter(name.as_ref()));
+        let results = options.run(Gru { reverse: options.reverse }.into(), Cell::Gru, self.erase());
+        (results.typed("y"), results.typed("hidden"))
+    }
+}

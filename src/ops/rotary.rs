@@ -1,0 +1,61 @@
+//! Rotary position embeddings, composed of other operators.
+
+use super::support::*;
+use super::{Concat, Split};
+use crate::Integer;
+use crate::axis::{AnyShape, HasLast};
+
+crate::axes!(Pair);
+
+/// Rotates the features of `x` by `positions`, whose axes stand at `places` among those of `x`.
+#[track_caller]
+fn rotate<'g, E: Float>(x: AnyTensor<'g>, positions: AnyTensor<'g>, places: Vec<usize>, base: f32) -> AnyTensor<'g> {
+    let last = x.rank().saturating_sub(1);
+    let Some(half) = x.dim_at(last).fixed().filter(|depth| depth % 2 == 0).map(|depth| depth / 2) else {
+        return x.fail(
+            ErrorKind::Size,
+            format!("rotary positions turn pairs, so the last axis of {x:?} needs a fixed, even size"),
+        );
+    };
+    if !(base.is_finite() && base > 0.0) {
+        return x.fail(ErrorKind::Setting, format!("the base of the rotary positions is {base}, but must be positive"));
+    }
+    // angle = position base^(-pair / half)
+    let frequencies = (x.graph().arange(Pair.of(half)).to_f32() * (-base.ln() / half.max(1) as f32)).exp();
+    let (rank, mut dims) = (places.len(), positions.dims());
+    dims.push(half.into());
+    let angles = Tensor::<AnyShape>::assume(positions.repeated((0..rank).collect(), dims.clone()))
+        * Tensor::<AnyShape>::assume(frequencies.erase().repeated(vec![rank], dims));
+
+    let parts = x.apply(Split::new(last, vec![half; 2])).finish().get_all("parts");
+    let [first, second] = [parts[0], parts[1]].map(Tensor::<AnyShape, E>::assume);
+    let places = [places, vec![last]].concat();
+    let cos = Tensor::<AnyShape, E>::assume(angles.cos().cast::<E>().erase().repeated(places.clone(), parts[0].dims()));
+    let sin = Tensor::<AnyShape, E>::assume(angles.sin().cast::<E>().erase().repeated(places, parts[0].dims()));
+    (first * cos - second * sin).apply(Concat::new(last)).bind("parts", second * cos + first * sin).first()
+}
+
+impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
+    /// Rotary position embeddings over the last axis, of size `d`: the features `i` and `i + d/2` are a pair, which is
+    /// turned by the angle `position base^(-2i/d)`. `positions` has any of the other axes. `base` is often 10000.
+    ///
+    /// ```
+    /// # use slotgrad::prelude::*;
+    /// axes!(Seq, Depth);
+    /// # let g = GraphBuilder::new();
+    /// let x = g.constant((Seq.of(2), Depth.of(2)), &[1f32, 0., 1., 0.]);
+    /// let y = x.rotary(g.arange(x.dim(Seq)), 10000.0).output();
+    /// # let mut session = Session::inference(g.build()?).build()?;
+    /// assert!((session.predict(&Feed::new(), y)?[3] - 1f32.sin()).abs() < 1e-6);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn rotary<P: Shape, I: Integer, Place>(self, positions: Tensor<'g, P, I>, base: f32) -> Self
+    where
+        S: HasLast<Leading: HasAll<P, Place>>,
+        E: Float,
+    {
+        let places = crate::axis::positions::<S::Leading, P, Place>();
+        Self::assume(rotate::<E>(self.erase(), positions.to_f32().erase(), places, base))
+    }
+}
