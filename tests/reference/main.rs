@@ -1,0 +1,33 @@
+//! Compares values, gradients and training runs with those that PyTorch computed. See `README.md` beside this file.
+
+mod case;
+mod layers;
+mod model;
+mod run;
+mod translate;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{env, fs};
+
+use libtest_mimic::{Arguments, Trial};
+use run::Backend;
+
+fn main() {
+    let committed = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/reference/cases");
+    let folder = env::var_os("REFERENCE_CASES").map_or_else(committed, PathBuf::from);
+    let entries = fs::read_dir(&folder).unwrap_or_else(|error| panic!("cannot read {}: {error}", folder.display()));
+    let mut files = Vec::from_iter(entries.map(|entry| entry.expect("the folder can be listed").path()));
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
+    files.sort();
+
+    let mut trials = Vec::new();
+    for case in files.iter().flat_map(|file| case::read(file)).map(Arc::new) {
+        for (name, backend) in [("interpreter", Backend::Interpreter), ("cpu", Backend::Cpu)] {
+            let case = Arc::clone(&case);
+            trials.push(Trial::test(format!("{}::{name}", case.name), move || run::check(&case, backend)));
+        }
+    }
+    assert!(!trials.is_empty(), "{} holds no cases", folder.display());
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}

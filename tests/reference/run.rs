@@ -1,0 +1,188 @@
+//! Runs a case, and compares what comes out with what it expects.
+
+use std::collections::BTreeMap;
+
+use libtest_mimic::Failed;
+use slotgrad::optim::Optimizer;
+use slotgrad::prelude::*;
+use slotgrad::session::SessionBuilder;
+use slotgrad::session::phase::Kind;
+use slotgrad::{ErrorKind, Optimization};
+
+use crate::case::{Case, Data, Role, Training};
+use crate::model::{self, Holders};
+
+#[derive(Clone, Copy)]
+pub enum Backend {
+    /// Plain loops, and a plan without any optimization.
+    Interpreter,
+    /// The tuned kernels, and every optimization.
+    Cpu,
+}
+
+/// By the names that a case gives them: each tensor's sizes if the library states them, and its values.
+type Results = BTreeMap<String, (Option<Vec<usize>>, Data)>;
+
+pub fn check(case: &Case, backend: Backend) -> Result<(), Failed> {
+    let results = match (run(case, backend), case.refused) {
+        (Ok(results), false) => results,
+        (Ok(_), true) => return Err("this should have been refused".into()),
+        // Any other kind would tell of a slip in the translation.
+        (Err(error), true) if matches!(error.kind(), ErrorKind::Size | ErrorKind::Index | ErrorKind::Setting) => {
+            return Ok(());
+        }
+        (Err(error), _) => return Err(error.into()),
+    };
+    assert!(!case.tolerances.is_empty(), "the case compares nothing");
+    for (key, &tolerance) in &case.tolerances {
+        let ((sizes, got), wanted) = (&results[key], &case.tensors[key]);
+        let (got, values) = (got.widened(), wanted.data.widened());
+        if got.len() != values.len() || sizes.as_ref().is_some_and(|sizes| *sizes != wanted.sizes) {
+            return Err(
+                format!("`{key}` has {} values and the sizes {sizes:?}, not {:?}", got.len(), wanted.sizes).into()
+            );
+        }
+        let is_close = |at: usize| (got[at] - values[at]).abs() <= tolerance;
+        if let Some(at) = (0..got.len()).find(|&at| !is_close(at)) {
+            return Err(format!("`{key}`[{at}] is {}, but should be {} ± {tolerance}", got[at], values[at]).into());
+        }
+    }
+    Ok(())
+}
+
+fn run(case: &Case, backend: Backend) -> Result<Results> {
+    let (graph, holders) = model::build(case)?;
+    let mut run = Run { case, backend, graph, holders, results: Results::new() };
+    let Some(training) = &case.train else {
+        return run.differentiate().map(|()| run.results);
+    };
+    let (options, rate) = (&training.options, training.options.get("lr"));
+    let ([beta1, beta2], decay) = (options.or("betas", [0.9, 0.999]), |default| options.or("weight_decay", default));
+    let (momentum, eps) = (options.or("momentum", 0.0), |default| options.or("eps", default));
+    match training.optimizer.as_str() {
+        "sgd" => {
+            let sgd = Sgd::new(rate).momentum(momentum).dampening(options.or("dampening", 0.0));
+            run.train(training, sgd.nesterov(options.or("nesterov", false)).weight_decay(decay(0.0)))
+        }
+        "adam" => run.train(training, Adam::new(rate).betas(beta1, beta2).eps(eps(1e-8)).weight_decay(decay(0.0))),
+        "adamw" => run.train(training, AdamW::new(rate).betas(beta1, beta2).eps(eps(1e-8)).weight_decay(decay(0.01))),
+        "rmsprop" => {
+            let rms_prop = RmsProp::new(rate).alpha(options.or("alpha", 0.99)).eps(eps(1e-8)).momentum(momentum);
+            run.train(training, rms_prop.centered(options.or("centered", false)).weight_decay(decay(0.0)))
+        }
+        "adagrad" => {
+            let adagrad = Adagrad::new(rate).rate_decay(options.or("lr_decay", 0.0));
+            run.train(training, adagrad.eps(eps(1e-10)).weight_decay(decay(0.0)))
+        }
+        other => panic!("there is no optimizer `{other}`"),
+    }?;
+    Ok(run.results)
+}
+
+struct Run<'c> {
+    case: &'c Case,
+    backend: Backend,
+    graph: Graph,
+    holders: Holders,
+    results: Results,
+}
+
+impl<'c> Run<'c> {
+    /// A session on the backend, with the case's weights and states.
+    fn start<K: Kind>(&self, builder: SessionBuilder<K>) -> Result<Session<K>> {
+        let (device, optimizations) = match self.backend {
+            Backend::Interpreter => (Device::interpreter(), &[][..]),
+            Backend::Cpu => (Device::cpu()?, Optimization::ALL),
+        };
+        let mut session = builder.device(device).optimizations(optimizations).build()?;
+        for (value, holders) in &self.holders {
+            let values = self.case.given(value).floats();
+            for (holder, part) in holders.iter().zip(values.chunks(values.len().div_ceil(holders.len()).max(1))) {
+                session.set_weight(holder, part).expect("the graph has the weight");
+            }
+        }
+        Ok(session)
+    }
+
+    /// Reads each weight or state for which the case expects a tensor `prefix/NAME`.
+    fn collect(&mut self, prefix: &str, read: impl Fn(&str) -> Result<Vec<f32>>) -> Result<()> {
+        for (value, holders) in &self.holders {
+            let key = format!("{prefix}/{value}");
+            if self.case.tolerances.contains_key(&key) {
+                let parts = holders.iter().map(|holder| read(holder)).collect::<Result<Vec<_>>>()?;
+                self.results.insert(key, (None, Data::Floats(parts.concat())));
+            }
+        }
+        Ok(())
+    }
+
+    fn differentiate(&mut self) -> Result<()> {
+        let (case, mut seeds) = (self.case, Seeds::new());
+        let mut session = self.start(Session::gradient(self.graph.clone()))?;
+        let step = session.forward(&Feed::new())?;
+        for name in &case.outputs {
+            let key = format!("out/{name}");
+            macro_rules! read {
+                ($kind:ident) => {{
+                    let values = step.get(self.graph.output(name)?)?;
+                    (Some(values.sizes().to_vec()), Data::$kind(values.to_vec()))
+                }};
+            }
+            let result = match case.tensors.get(&key).map(|wanted| &wanted.data) {
+                Some(Data::Floats(_)) => read!(Floats),
+                Some(Data::Integers(_)) => read!(Integers),
+                Some(Data::Flags(_)) => read!(Flags),
+                None => continue,
+            };
+            self.results.insert(key, result);
+            if let Some(seed) = case.tensors.get(&format!("seed/{name}")) {
+                seeds = seeds.with(self.graph.output::<f32>(name)?, seed.floats());
+            }
+        }
+        if case.tensors.keys().any(|key| key.starts_with("seed/")) {
+            let step = step.backward_from(&seeds)?;
+            self.collect("grad", |weight| step.gradient(weight))?;
+        } else {
+            drop(step);
+        }
+        self.collect("after", |state| session.weights().get(state))
+    }
+
+    fn feed(&self, batch: usize) -> Result<Feed<'c>> {
+        let mut feed = Feed::new();
+        for (name, _) in self.case.roles.iter().filter(|(_, role)| **role == Role::Batch) {
+            let given = self.case.given(name);
+            let len: usize = given.sizes[1..].iter().product();
+            let range = batch * len..(batch + 1) * len;
+            feed = match &given.data {
+                Data::Floats(values) => feed.with(self.graph.input::<f32>(name)?, &values[range]),
+                Data::Integers(values) => feed.with(self.graph.input::<i64>(name)?, &values[range]),
+                Data::Flags(values) => feed.with(self.graph.input::<bool>(name)?, &values[range]),
+            };
+        }
+        Ok(feed)
+    }
+
+    fn train(&mut self, training: &Training, optimizer: impl Optimizer) -> Result<()> {
+        let loss = self.graph.output::<f32>(&self.case.outputs[0])?;
+        let mut session = self.start(Session::builder(self.graph.clone()).loss(loss).optimizer(optimizer))?;
+        let feeds = (0..training.batches).map(|batch| self.feed(batch)).collect::<Result<Vec<_>>>()?;
+        let mut losses = Vec::new();
+        for group in feeds.chunks(training.accumulate) {
+            let first = session.forward(&group[0])?;
+            losses.push(first.scalar(loss)?);
+            let mut step = first.backward()?;
+            for feed in &group[1..] {
+                let next = step.accumulate(feed)?;
+                losses.push(next.scalar(loss)?);
+                step = next.backward()?;
+            }
+            if let Some(limit) = training.clip_norm {
+                step = step.clip_norm(limit);
+            }
+            step.update()?;
+        }
+        self.results.insert("losses".to_owned(), (None, Data::Floats(losses)));
+        self.collect("after", |weight| session.weights().get(weight))
+    }
+}
