@@ -197,6 +197,17 @@ pub trait SameAxes<Expected>: Shape {}
 #[diagnostic::do_not_recommend]
 impl<S: Shape> SameAxes<S> for S {}
 
+/// The outputs of a layer: an axis with its size, or the layer's `Options`, which start from one.
+#[diagnostic::on_unimplemented(
+    message = "a layer's outputs are an axis with its size, but this is a `{Self}`",
+    label = "the axis and the size are both needed",
+    note = "write them as `Hidden.of(256)`, or as `x.dim(Embed)` for the size that `x` has"
+)]
+pub trait LayerOutputs<Options>: Into<Options> {}
+
+#[diagnostic::do_not_recommend]
+impl<Options, T: Into<Options>> LayerOutputs<Options> for T {}
+
 /// The shape `S` with `A` in the place of its last axis.
 pub type WithLast<S, A> = <<S as HasLast>::Leading as Leading>::Then<A>;
 
@@ -221,6 +232,9 @@ pub(crate) mod sealed {
     pub trait Shape {
         const NAMES: Option<&'static [&'static str]>;
     }
+
+    /// A bound that no type meets.
+    pub trait Unmet {}
 
     /// Lets an operator's call builder compare both axes and shapes.
     pub trait AxisOrShape {}
@@ -313,6 +327,15 @@ macro_rules! single {
 single! {
     A, [Place; 1];
     (A,), (Place,);
+}
+
+// A second candidate for a bare axis, so that a missing one is reported once, and not again for `Rest`.
+#[diagnostic::do_not_recommend]
+impl<S: Shape, A: sealed::Unmet> HasAll<A, Undecided<0>> for S {
+    type Rest = S;
+    type Merged<New: Axis> = S;
+
+    fn take(_: &mut Vec<usize>, _: &mut Vec<usize>) {}
 }
 
 #[diagnostic::do_not_recommend]

@@ -58,9 +58,9 @@ pub mod prelude {
 /// What the code that `#[operator]` generates refers to. None of it is a stable interface.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::axis::sealed::AxisOrShape;
+    pub use crate::axis::sealed::{AxisOrShape, Unmet};
     pub use crate::builder::call::{
-        Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound, Unmet,
+        Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound,
     };
     pub use crate::task::erased::{Host, erase};
     pub use crate::task::frame::Frame;

@@ -222,9 +222,6 @@ impl<'g> CallResults<'g> {
 /// The typestate of a slot that has not been bound.
 pub enum Unbound {}
 
-/// A bound that no type meets.
-pub trait Unmet {}
-
 /// The typestate of a slot that was given the axes `S` and elements `E`.
 pub struct Bound<S, E>(PhantomData<(S, E)>);
 

@@ -154,7 +154,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     pub fn conv2d<F: Axis, H: Axis, W: Axis>(
         self,
         name: impl AsRef<str>,
-        filters: impl Into<Filters<F>>,
+        filters: impl LayerOutputs<Filters<F>>,
         window: Window<(H, W)>,
     ) -> Tensor<'g, (S::Batch, F, H, W), E>
     where
@@ -181,7 +181,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// assert_eq!((y.size(Channel), y.size(Time)), (16, 48));
     /// ```
     #[track_caller]
-    pub fn conv1d<F: Axis, L: Axis>(self, name: impl AsRef<str>, filters: impl Into<Filters<F>>, window: Window<(L,)>) -> Tensor<'g, (S::Batch, F, L), E>
+    pub fn conv1d<F: Axis, L: Axis>(self, name: impl AsRef<str>, filters: impl LayerOutputs<Filters<F>>, window: Window<(L,)>) -> Tensor<'g, (S::Batch, F, L), E>
     where
         S: Signals<L>,
         E: Float,

@@ -131,7 +131,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     pub fn conv_transpose2d<F: Axis, H: Axis, W: Axis>(
         self,
         name: impl AsRef<str>,
-        filters: impl Into<Filters<F>>,
+        filters: impl LayerOutputs<Filters<F>>,
         window: Window<(H, W)>,
     ) -> Tensor<'g, (S::Batch, F, H, W), E>
     where

@@ -230,6 +230,18 @@ impl<A: Axis> From<A> for Classes<'_, A> {
     }
 }
 
+/// The shape `Expected` itself, if `I` is an integer type. As one bound, it gives one message for a tensor that is no
+/// labels at all.
+#[diagnostic::on_unimplemented(
+    message = "the labels must be integers with the axes `{Expected}`, but are `{I}` with `{Self}`",
+    label = "not one class index for each sample",
+    note = "declare labels with `g.index_input(..)`; for probabilities or one-hot rows, use `soft_cross_entropy`"
+)]
+pub trait Labels<Expected, I>: Shape {}
+
+#[diagnostic::do_not_recommend]
+impl<S: Shape, I: Integer> Labels<S, I> for S {}
+
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// The mean cross-entropy of these logits against a label for each sample. `classes` is their axis, or [`Classes`].
     ///
@@ -244,10 +256,10 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn cross_entropy<A: Axis, T, I: Integer, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, ()>
+    pub fn cross_entropy<A: Axis, T, I: Element, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, ()>
     where
         S: Has<A, Place>,
-        T: SameAxes<S::Without>,
+        T: Labels<S::Without, I>,
         E: Float,
     {
         classes.into().against_labels(self.erase(), position::<S, A, Place>(), labels.erase(), Reduction::Mean).typed()
@@ -255,10 +267,10 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
 
     /// The [`cross_entropy`](Self::cross_entropy) of each sample, to be weighted or summed.
     #[track_caller]
-    pub fn cross_entropy_each<A: Axis, T, I: Integer, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, S::Without>
+    pub fn cross_entropy_each<A: Axis, T, I: Element, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, S::Without>
     where
         S: Has<A, Place>,
-        T: SameAxes<S::Without>,
+        T: Labels<S::Without, I>,
         E: Float,
     {
         classes.into().against_labels(self.erase(), position::<S, A, Place>(), labels.erase(), Reduction::None).typed()

@@ -131,7 +131,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn linear<A: Axis>(self, name: impl AsRef<str>, options: impl Into<Dense<A>>) -> Tensor<'g, WithLast<S, A>, E>
+    pub fn linear<A: Axis>(self, name: impl AsRef<str>, options: impl LayerOutputs<Dense<A>>) -> Tensor<'g, WithLast<S, A>, E>
     where
         S: HasLast,
         E: Float,

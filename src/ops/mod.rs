@@ -31,7 +31,7 @@ operators! {
     concat: Concat;
     conv: Conv2d + Filters;
     conv_transpose: ConvTranspose2d;
-    cross_entropy: CrossEntropy, SoftCrossEntropy + Classes, Reduction;
+    cross_entropy: CrossEntropy, SoftCrossEntropy + Classes, Labels, Reduction;
     dropout: Dropout;
     embedding: Embedding, EmbeddingBag;
     extreme: Max, Min, ArgMax, ArgMin, TopK;

@@ -3,7 +3,7 @@
 pub(super) use serde::{Deserialize, Serialize};
 use slotgrad_kernels::IndexError;
 
-pub(super) use crate::axis::{Has, HasAll, SameAxes, position, positions};
+pub(super) use crate::axis::{Has, HasAll, LayerOutputs, SameAxes, position, positions};
 pub(super) use crate::builder::dims::{AnyDim, AnyDims};
 pub(super) use crate::error::ensure;
 pub(super) use crate::task::{
