@@ -30,6 +30,7 @@ pub use half::{bf16, f16};
 pub use plan::Optimization;
 #[doc(inline)]
 pub use session::{Feed, Seeds, Session, Weights};
+#[doc = include_str!("../docs/custom-operators.md")]
 pub use slotgrad_macros::operator;
 pub use task::element::{Element, ElementType, Float, Integer, Number, SameElement};
 
@@ -70,7 +71,7 @@ pub mod __private {
     pub use crate::task::setup::SetupFrame;
     pub use crate::task::signature::{Argument, Flag};
     pub use crate::task::views::{
-        GradientAddable, GradientReadable, GradientWritable, Permitted, Readable, Refused, Writable,
+        GradientAddable, GradientReadable, GradientWritable, Permitted, Readable, Refused, Use, Writable,
     };
 
     pub mod elements {

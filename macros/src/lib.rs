@@ -9,7 +9,8 @@ mod validate;
 
 use proc_macro::TokenStream;
 
-/// Declares an operator's task signature.
+// Documented where `slotgrad` exports it. A doc comment here would be added to the end of that page.
+#[allow(missing_docs)]
 #[proc_macro_attribute]
 pub fn operator(options: TokenStream, item: TokenStream) -> TokenStream {
     let (options, item) = (proc_macro2::TokenStream::from(options), proc_macro2::TokenStream::from(item));

@@ -19,11 +19,13 @@ pub trait GradientWritable {}
 #[allow(missing_docs)]
 pub trait GradientAddable {}
 
-/// The type that meets the bound of an access.
-pub enum Permitted {}
+/// What the bound of a refused permission is about. The lifetime puts its check off until the permission is used.
+pub struct Use<'a, Answer>(PhantomData<&'a Answer>);
 
-/// The type that fails it. The lifetime puts the check off until the access is used.
-pub struct Refused<'a>(PhantomData<&'a ()>);
+#[allow(missing_docs)]
+pub enum Permitted {}
+#[allow(missing_docs)]
+pub enum Refused {}
 
 const GRANTED: &str = "the plan gives a task all that its signature permits";
 const ALIGNED: &str = "the plan aligns each tensor for the type that its kernel sees";

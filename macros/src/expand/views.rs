@@ -24,8 +24,8 @@ pub fn permissions(context: &Context, slot: &Slot) -> TokenStream {
                 #[diagnostic::on_unimplemented(message = #message, label = "the signature does not permit this", note = #note)]
                 pub trait #reason {}
                 // Without any implementation, the compiler would advise adding one.
-                impl #reason for #support::Permitted {}
-                impl #support::#permission for #marker where for<'a> #support::Refused<'a>: #reason {}
+                impl #reason for #support::Use<'_, #support::Permitted> {}
+                impl #support::#permission for #marker where for<'a> #support::Use<'a, #support::Refused>: #reason {}
             }
         });
         quote!(pub enum #marker {} #(#permissions)*)
