@@ -7,7 +7,7 @@ use slotgrad::prelude::*;
 use slotgrad::task::{Backward, BackwardKernel, Cpu, Forward, Kernel, Setup, Store};
 use slotgrad::{ErrorKind, operator};
 
-use crate::assert_fails;
+use crate::{assert_catalogued, assert_fails};
 
 axes!(Batch, Feature, Hidden, Class);
 
@@ -131,7 +131,10 @@ fn a_kernel_that_neglects_a_duty_is_named() {
         (Flawed::ShortGradient, "flawed: backward leaves the gradient of `x[1, 2]` unwritten"),
         (Flawed::Overwrites, "flawed: backward must add to the gradient of `x`"),
     ] {
-        assert_fails(check_flawed(flaw, 0), ErrorKind::Kernel, &[message]);
+        let error = assert_fails(check_flawed(flaw, 0), ErrorKind::Kernel, &[message]);
+        if flaw == Flawed::ShortOutput {
+            assert_catalogued(&error);
+        }
     }
 }
 

@@ -1,6 +1,13 @@
 //! The mistakes that are found after compiling, and the checks that find them. `docs/mistakes.md` lists them by number.
 
+mod bindings;
+mod building;
 mod checker;
+mod gone;
+mod registry;
+mod running;
+mod saved_graphs;
+mod types;
 
 use std::fmt::Debug;
 
@@ -15,4 +22,27 @@ fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, parts: &[&str]) ->
         assert!(error.to_string().contains(part), "`{part}` is missing from: {error}");
     }
     error
+}
+
+/// Asserts that the catalogue quotes `error`, with `model.rs` for each place in a test.
+#[track_caller]
+fn assert_catalogued(error: &Error) {
+    let text = error.to_string();
+    let words = text.split(' ').map(|word| if word.contains(".rs:") { "model.rs:…:" } else { word });
+    let message = Vec::from_iter(words).join(" ");
+    assert!(include_str!("../../docs/mistakes.md").contains(&message), "docs/mistakes.md lacks:\n{message}");
+}
+
+/// Seeded choices.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize % bound
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
 }

@@ -1,0 +1,12 @@
+// Images and labels swapped
+
+include!("../setup.rs");
+
+fn main() -> Result<()> {
+    let g = GraphBuilder::new();
+    let (_, images) = g.input("images", (Batch.of(4), Pixel.of(8)));
+    let (_, labels) = g.index_input("labels", (Batch.of(4),));
+    let logits = images.linear("fc", Class.of(3));
+    logits.cross_entropy(Class, images).output(); //~ the labels must be integers with the axes `(Batch,)`, but are `f32`
+    g.build().map(drop)
+}

@@ -1,0 +1,11 @@
+// A slot that the operator does not have
+
+include!("../setup.rs");
+
+fn main() -> Result<()> {
+    let g = GraphBuilder::new();
+    let (_, x) = g.input("x", (Batch.of(2), Pixel.of(8)));
+    let weight = g.weight("weight", (Class.of(3), Pixel.of(8)), Init::zeros());
+    Linear.call(&g).x(x).kernel(weight).finish().relu().output(); //~ no method named `kernel` found for struct
+    g.build().map(drop)
+}
