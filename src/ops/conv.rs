@@ -1,8 +1,9 @@
 //! Convolution.
 
-use slotgrad_kernels::conv::{Conv, ConvAxis};
+use slotgrad_kernels::conv::ConvAxis;
 use slotgrad_kernels::matmul::Epilogue;
 
+use super::product::Product;
 use super::support::*;
 use super::{Flatten, Unflatten};
 use super::window::{Images, Signals, Window, check_window, ones, too_large};
@@ -44,7 +45,7 @@ pub struct Conv2dCall<N: Axis, C: Axis, H: Axis, W: Axis, F: Axis, E: Float> {
 
 impl Conv2d {
     /// The geometry along the height (0) or the width (1).
-    fn axis(&self, axis: usize, x: &[usize], weight: &[usize]) -> Option<ConvAxis> {
+    pub(super) fn axis(&self, axis: usize, x: &[usize], weight: &[usize]) -> Option<ConvAxis> {
         ConvAxis::new(x[2 + axis], weight[2 + axis], self.stride[axis], self.padding[axis], self.dilation[axis])
     }
 }
@@ -66,37 +67,32 @@ impl Rules for Conv2d {
     }
 }
 
-struct ConvKernel(Conv);
+struct ConvKernel(Product);
 
 impl Kernel for ConvKernel {
     type Op = Conv2d;
     type Device = Cpu;
 
     fn init(op: &Conv2d, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
-        let (x, weight) = (s.x.sizes(), s.weight.sizes());
-        let [height, width] = [0, 1].map(|axis| op.axis(axis, x, weight).expect("the sizes have been checked"));
-        let conv = Conv { batch: x[0], height, width, in_channels: x[1], out_channels: weight[0], groups: op.groups };
-        let for_input = if s.x.needs_grad() { conv.input_gradient_scratch(&cpu.engine) } else { 0 };
-        s.scratch.resize_each(conv.forward_scratch(&cpu.engine), for_input.max(conv.weight_gradient_scratch(&cpu.engine)));
-        s.x.set_order(&CHANNELS_LAST);
-        s.y.set_order(&CHANNELS_LAST);
-        Ok(Self(conv))
+        let product = Product::new(Some(*op), s.x.sizes(), s.weight.sizes());
+        let (forward, backward) = product.scratch(&cpu.engine, s.x.needs_grad());
+        s.scratch.resize_each(forward, backward);
+        product.lay_out([s.x, s.y]);
+        Ok(Self(product))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let (epilogue, y) = (Epilogue { bias: t.bias.read(), ..Epilogue::default() }, Target::overwrite(t.y.overwrite()));
-        self.0.forward(&cpu.engine, t.x.read(), t.weight.read(), epilogue, y, t.scratch.overwrite());
+        let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
+        self.0.forward(&cpu.engine, [t.x.read(), t.weight.read()], epilogue, t.y.overwrite(), t.scratch.overwrite());
         Ok(())
     }
 }
 
 impl BackwardKernel for ConvKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let (x, dy, scratch) = (t.x.read().unwrap_or_default(), t.y.grad(), t.scratch.overwrite());
-        if let (Some(weight), Some(dx)) = (t.weight.read(), t.x.grad_target()) {
-            self.0.input_gradient(&cpu.engine, dy, weight, Epilogue::default(), dx, scratch);
-        }
-        self.0.weight_gradient(&cpu.engine, x, dy, t.weight.grad_target(), t.bias.grad_target(), scratch);
+        let kept = [t.x.read(), t.weight.read()];
+        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
+        self.0.backward(&cpu.engine, kept, t.y.grad(), targets, t.scratch.overwrite());
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! The linear layer.
 
-use slotgrad_kernels::linear;
 use slotgrad_kernels::matmul::Epilogue;
 
+use super::product::Product;
 use super::support::*;
 use crate::axis::{AnyShape, HasLast, WithLast};
 
@@ -22,31 +22,28 @@ pub struct LinearCall<L: Shape, In: Axis, Out: Axis, E: Float> {
     y: Tensor<(L, Out), E>,
 }
 
-struct LinearKernel(linear::Linear);
+struct LinearKernel(Product);
 
 impl Kernel for LinearKernel {
     type Op = Linear;
     type Device = Cpu;
 
     fn init(_: &Linear, s: Setup<Self>, _: &Cpu) -> Result<Self> {
-        let (rows, inputs) = rows_and_width(s.x.sizes());
-        Ok(Self(linear::Linear { rows, inputs, outputs: s.weight.sizes()[0] }))
-    }
+ Ok(Self(Product::new(None, s.x.sizes(), s.weight.sizes())))
+}
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
-        self.0.forward(&cpu.engine, t.x.read(), t.weight.read(), epilogue, t.y.overwrite());
+        self.0.forward(&cpu.engine, [t.x.read(), t.weight.read()], epilogue, t.y.overwrite(), &mut []);
         Ok(())
     }
 }
 
 impl BackwardKernel for LinearKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let (x, dy) = (t.x.read().unwrap_or_default(), t.y.grad());
-        if let (Some(weight), Some(dx)) = (t.weight.read(), t.x.grad_target()) {
-            self.0.input_gradient(&cpu.engine, dy, weight, dx);
-        }
-        self.0.weight_gradient(&cpu.engine, x, dy, t.weight.grad_target(), t.bias.grad_target());
+        let kept = [t.x.read(), t.weight.read()];
+        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
+        self.0.backward(&cpu.engine, kept, t.y.grad(), targets, &mut []);
         Ok(())
     }
 }

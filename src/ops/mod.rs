@@ -4,6 +4,7 @@
 //! in `Linear.call(&g).x(x).weight(w).finish()`, and for recognising one in a fusion rule.
 
 mod fused;
+mod product;
 mod rotary;
 mod support;
 

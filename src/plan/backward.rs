@@ -198,7 +198,7 @@ impl Generator<'_> {
                     }
                     _ => None,
                 };
-                operands.push(Operand { element: setup.element, sizes: setup.sizes().to_vec(), value: kept, gradient });
+                operands.push(Operand { element: setup.element, sizes: setup.sizes().into(), value: kept, gradient });
             }
             slots.push(operands);
         }

@@ -7,7 +7,7 @@
 use super::program::Program;
 use super::recompute::Recomputation;
 use super::schedule::{Schedule, Work};
-use super::{Budget, Plan, arena, place, placement, schedule};
+use super::{Budget, Plan, place, placement, schedule};
 use crate::Result;
 use crate::error::bail;
 use crate::task::Cpu;
@@ -37,7 +37,7 @@ pub(super) fn fit(program: &Program<'_>, unchanged: Plan, budget: Budget, cpu: &
         for count in (1..=ends.len()).rev().step_by(ends.len().div_ceil(8).max(1)) {
             if !candidates.iter().any(|other| other.ends == ends[..count]) {
                 let lowered = lower(&ends[..count])?;
-                let lower_bound = arena::lower_bound(&placement::arena_blocks(&lowered).1);
+                let lower_bound = placement::lower_bound(&lowered);
                 candidates.push(Candidate {
                     ends: ends[..count].to_vec(),
                     lower_bound,

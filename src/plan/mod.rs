@@ -203,13 +203,17 @@ impl Plan {
     pub fn new(goal: &Goal<'_>, cpu: &Cpu) -> Result<Self> {
         let mut program = Program::new(goal)?;
         verify::program(&program, "pruning")?;
-        if goal.allows(Optimization::CommonSubexpressions) {
-            subexpressions::merge(&mut program);
-            verify::program(&program, "common subexpressions")?;
-        }
-        if goal.allows(Optimization::Fusion) {
-            fusion::fuse(&mut program);
-            verify::program(&program, "fusion")?;
+        let passes: [(_, fn(&mut Program<'_>), _); 2] = [
+            (Optimization::CommonSubexpressions, subexpressions::merge, "common subexpressions"),
+            (Optimization::Fusion, fusion::fuse, "fusion"),
+        ];
+        for (_, pass, name) in passes.into_iter().filter(|(optimization, ..)| goal.allows(*optimization)) {
+            let before = program.nodes.len();
+            pass(&mut program);
+            // Each change that these make removes a node.
+            if program.nodes.len() != before {
+                verify::program(&program, name)?;
+            }
         }
         let plan = place(&program, schedule(&program, &Recomputation::marked(&program), cpu)?)?;
         match goal.budget {

@@ -10,20 +10,18 @@ use crate::Result;
 use crate::graph::Node;
 use crate::task::frame::{Operand, Operands, Part, Region};
 
-/// The buffers that live in the arena, and their blocks.
-pub(super) fn arena_blocks(schedule: &Schedule) -> (Vec<usize>, Vec<Block>) {
-    blocks(schedule, false)
+/// The least arena that could hold the schedule's buffers.
+pub(super) fn lower_bound(schedule: &Schedule) -> usize {
+    arena::lower_bound(&blocks(schedule, &schedule.lifetimes(), false).1)
 }
 
-/// A buffer that a folded task writes and a step reads must outlast the step, so it cannot be in the arena.
-fn blocks(schedule: &Schedule, folded: bool) -> (Vec<usize>, Vec<Block>) {
-    let live = schedule.lifetimes().into_iter().zip(&schedule.buffers).enumerate().filter_map(
-        |(index, (lifetime, buffer))| {
-            let Lifetime { first, last } = lifetime.filter(|_| buffer.external.is_none())?;
-            let block = Block { bytes: buffer.bytes.next_multiple_of(ALIGNMENT), first, last };
-            (folded == (first < schedule.forward && last >= schedule.forward)).then_some((index, block))
-        },
-    );
+/// The buffers of the arena, or else the `folded` ones, and their blocks. A buffer that a folded task writes and a step reads must outlast the step, so it cannot be in the arena.
+fn blocks(schedule: &Schedule, lifetimes: &[Option<Lifetime>], folded: bool) -> (Vec<usize>, Vec<Block>) {
+    let live = lifetimes.iter().zip(&schedule.buffers).enumerate().filter_map(|(index, (lifetime, buffer))| {
+        let Lifetime { first, last } = lifetime.filter(|_| buffer.external.is_none())?;
+        let block = Block { bytes: buffer.bytes.next_multiple_of(ALIGNMENT), first, last };
+        (folded == (first < schedule.forward && last >= schedule.forward)).then_some((index, block))
+    });
     live.unzip()
 }
 
@@ -31,10 +29,11 @@ pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
     let goal = program.goal;
     let mut addresses =
         Vec::from_iter(schedule.buffers.iter().map(|buffer| (buffer.external.unwrap_or(space::ARENA), 0)));
-    let (folded_buffers, folded_blocks) = blocks(&schedule, true);
+    let lifetimes = schedule.lifetimes();
+    let (folded_buffers, folded_blocks) = blocks(&schedule, &lifetimes, true);
     let (folded_offsets, folded_bytes) = arena::stack(&folded_blocks);
     folded_buffers.iter().zip(folded_offsets).for_each(|(&buffer, offset)| addresses[buffer] = (space::FOLDED, offset));
-    let (buffers, blocks) = arena_blocks(&schedule);
+    let (buffers, blocks) = blocks(&schedule, &lifetimes, false);
     let (offsets, arena_bytes) =
         if goal.allows(Optimization::Liveness) { arena::pack(&blocks) } else { arena::stack(&blocks) };
     buffers.iter().zip(&offsets).for_each(|(&buffer, &offset)| addresses[buffer].1 = offset);
@@ -47,9 +46,8 @@ pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
     let outputs = outputs.map(|(&value, tensor)| PlacedOutput {
         value,
         region: region(tensor),
-        sizes: tensor.layout.sizes.clone(),
+        sizes: tensor.layout.sizes.to_vec(),
     });
-    let lifetimes = schedule.lifetimes();
     let mut completions = Vec::from_iter(schedule.transient_gradients.iter().map(|(source, _, gradient)| {
         let end = lifetimes[gradient.buffer].map_or(schedule.tasks.len(), |lifetime| lifetime.last + 1);
         Completion { end, source: *source, region: region(gradient) }

@@ -2,10 +2,10 @@
 
 use super::Purpose;
 use crate::graph::ValueId;
-use crate::task::ElementType;
 use crate::task::erased::{AnyKernel, Pass};
 use crate::task::frame::Access;
-use crate::task::layout::Layout;
+use crate::task::layout::{ByAxis, Layout};
+use crate::task::{ElementType, View};
 
 #[derive(Default)]
 pub(super) struct Schedule {
@@ -63,7 +63,7 @@ pub(super) enum Work {
 
 pub(super) struct Operand {
     pub element: ElementType,
-    pub sizes: Vec<usize>,
+    pub sizes: ByAxis,
     pub value: Option<Use>,
     pub gradient: Option<Use>,
 }
@@ -158,7 +158,7 @@ impl Operand {
 
 impl Tensor {
     /// The same buffer seen through `view`, unless that needs a copy.
-    pub fn viewed(&self, view: &crate::task::View, sizes: &[usize]) -> Option<Self> {
+    pub fn viewed(&self, view: &View, sizes: &[usize]) -> Option<Self> {
         let (layout, offset) = self.layout.viewed(view, sizes)?;
         Some(Self { layout, offset: self.offset + offset, ..*self })
     }

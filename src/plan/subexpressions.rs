@@ -18,14 +18,13 @@ pub(super) fn merge(program: &mut Program<'_>) {
     program.nodes.retain_mut(|node| {
         let slots =
             node.signature().slots().iter().zip(&mut node.slots).filter(|(slot, _)| slot.role() != Role::Output);
-        let operands = slots.map(|(_, values)| {
-            values.iter_mut().for_each(|value| *value = twins[*value]);
-            values.clone()
-        });
-        let operands = Vec::from_iter(operands);
+        slots.flat_map(|(_, values)| values).for_each(|value| *value = twins[*value]);
+        let Some(Ok(attributes)) = is_pure(node).then(|| node.operator.0.attributes()) else { return true };
         // The text tells 0.0 from -0.0, and takes NaN to equal itself.
-        let attributes = node.operator.0.attributes().map(|attributes| format!("{attributes:?}"));
-        let (true, Ok(attributes)) = (is_pure(node), attributes) else { return true };
+        let attributes = format!("{attributes:?}");
+        let operands = Vec::from_iter(
+            node.bindings().filter(|(slot, _)| slot.role().is_bound()).map(|(slot, value)| (slot.name(), value)),
+        );
         let operator = (&*node.operator.0 as &dyn Any).type_id();
         match seen.entry((operator, attributes, operands, node.block)) {
             Entry::Vacant(vacant) => {

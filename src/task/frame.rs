@@ -11,7 +11,7 @@ use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::arguments::Arguments;
-use super::layout::Layout;
+use super::layout::{ByAxis, Layout};
 use super::{ElementType, Mode, Random, StepCount, Store};
 use crate::Result;
 use crate::error::ensure;
@@ -66,7 +66,7 @@ impl Part {
 #[derive(Debug)]
 pub(crate) struct Operand {
     pub element: ElementType,
-    pub sizes: Vec<usize>,
+    pub sizes: ByAxis,
     pub value: Option<Part>,
     pub gradient: Option<Part>,
 }

@@ -104,9 +104,11 @@ struct Ties<'s> {
     elements: Vec<(&'s str, ElementType, &'s str)>,
 }
 
+type SmallAxes = smallvec::SmallVec<[Extent; 4]>;
+
 struct Tie<'s> {
     term: &'s Term,
-    axes: Vec<Extent>,
+    axes: SmallAxes,
     /// Whether the sizes are settled too: a resized term settles only the names.
     sized: bool,
     slot: &'s str,
@@ -159,7 +161,7 @@ impl<'s> Ties<'s> {
     }
 
     fn bind_term(&mut self, slot: &'s str, term: &'s Term, axes: &[Extent]) -> Result<()> {
-        let mut axes = axes.to_vec();
+        let mut axes = SmallAxes::from(axes);
         if term.kind == TermKind::Named {
             let (wanted, axis) = (&term.name, &mut axes[0]);
             ensure!(axis.name().is_none_or(|name| name == wanted), Size, "`{slot}` needs {wanted} where it has {axis}");

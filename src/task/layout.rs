@@ -1,5 +1,7 @@
 //! How a tensor's elements lie in memory, and the views that only change that.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::TensorType;
 use super::tensor_type::Axes;
 use crate::Result;
@@ -58,26 +60,29 @@ pub(crate) fn is_permutation(order: &[usize], rank: usize) -> bool {
     order.len() == rank && order.iter().all(|&axis| axis < rank) && are_distinct(order)
 }
 
+/// A number for each axis. Plans hold very many, so the usual ranks take no allocation.
+pub(crate) type ByAxis = SmallVec<[usize; 4]>;
+
 /// Sizes, and the distance in elements between neighbours along each axis.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
-    pub sizes: Vec<usize>,
-    pub strides: Vec<usize>,
+    pub sizes: ByAxis,
+    pub strides: ByAxis,
 }
 
 impl Layout {
     /// No gaps, with the axes in `order` from the outermost to the innermost.
     pub fn dense(sizes: &[usize], order: &[usize]) -> Self {
-        let (mut strides, mut stride) = (vec![0; sizes.len()], 1);
+        let (mut strides, mut stride): (ByAxis, _) = (smallvec![0; sizes.len()], 1);
         for &axis in order.iter().rev() {
             strides[axis] = stride;
             stride *= sizes[axis].max(1);
         }
-        Self { sizes: sizes.to_vec(), strides }
+        Self { sizes: sizes.into(), strides }
     }
 
     pub fn row_major(sizes: &[usize]) -> Self {
-        Self::dense(sizes, &Vec::from_iter(0..sizes.len()))
+        Self::dense(sizes, &ByAxis::from_iter(0..sizes.len()))
     }
 
     pub fn count(&self) -> usize {
@@ -120,20 +125,20 @@ impl Layout {
             View::Permute(order) => (order.iter().map(|&axis| self.strides[axis]).collect(), 0),
             View::Slice { axis, start } => (self.strides.clone(), start * self.strides[*axis]),
             View::Broadcast(positions) => {
-                let mut strides = vec![0; sizes.len()];
+                let mut strides: ByAxis = smallvec![0; sizes.len()];
                 for (axis, &position) in positions.iter().enumerate().filter(|(axis, _)| self.sizes[*axis] > 1) {
                     strides[position] = self.strides[axis];
                 }
                 (strides, 0)
             }
         };
-        Some((Self { sizes: sizes.to_vec(), strides }, offset))
+        Some((Self { sizes: sizes.into(), strides }, offset))
     }
 
     /// Cuts the new axes, innermost first, from runs of old axes that are contiguous with each other.
-    fn reshaped(&self, sizes: &[usize]) -> Option<Vec<usize>> {
+    fn reshaped(&self, sizes: &[usize]) -> Option<ByAxis> {
         let mut old = self.sizes.iter().zip(&self.strides).rev().filter(|(size, _)| **size > 1);
-        let (mut strides, mut left, mut stride) = (vec![0; sizes.len()], 1, 1);
+        let (mut strides, mut left, mut stride): (ByAxis, _, _) = (smallvec![0; sizes.len()], 1, 1);
         for (axis, &size) in sizes.iter().enumerate().rev() {
             while left % size != 0 {
                 let (&more, &its_stride) = old.next()?;

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::layout::Layout;
+use super::layout::{ByAxis, Layout};
 use super::{ElementType, Mode};
 
 /// One tensor, as [`Kernel::init`](super::Kernel::init) sees it.
@@ -15,7 +15,7 @@ pub struct SlotSetup {
     /// How an input lies now. An output starts out row-major.
     pub(crate) present: Layout,
     pub(crate) needs_grad: bool,
-    pub(crate) order: Vec<usize>,
+    pub(crate) order: ByAxis,
     pub(crate) strided: bool,
 }
 
@@ -58,7 +58,7 @@ impl SlotSetup {
     /// Asks for the tensor and its gradient without gaps, with the axes in `order` from the outermost to the
     /// innermost. `[0, 2, 3, 1]` is an image with its channels last.
     pub fn set_order(&mut self, order: &[usize]) {
-        self.order = order.to_vec();
+        self.order = order.into();
     }
 
     /// Takes an input as it lies, with its present [`strides`](Self::strides). Its gradient stays dense.
@@ -68,12 +68,12 @@ impl SlotSetup {
 
     /// The strides of the tensor as it has been asked for so far.
     pub fn final_strides(&self) -> Vec<usize> {
-        self.layout().strides
+        self.layout().strides.to_vec()
     }
 
     /// The strides of its gradient, as it has been asked for so far.
     pub fn grad_strides(&self) -> Vec<usize> {
-        self.grad_layout().strides
+        self.grad_layout().strides.to_vec()
     }
 
     pub(crate) fn layout(&self) -> Layout {

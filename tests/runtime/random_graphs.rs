@@ -118,10 +118,16 @@ fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("RANDOM_GRAPHS").map_or(60, |count| count.parse().unwrap())
 }
 
-/// How far each result moves, as a share of its size, when data and weights move in their last bits. A norm of nearly constant
-/// values, for one, magnifies rounding a thousandfold, and no pass can be blamed for that.
+/// How far each result moves, as a share of its size, when data, weights or sums move in their last bits. A norm of
+/// nearly constant values, for one, magnifies rounding a thousandfold, and no pass is to blame for that.
 fn sensitivities(case: &Case, expected: &[Vec<f32>]) -> Vec<f32> {
-    let nudged = [2.0, 3.0, 4.0].map(|bits| results(case, &Device::interpreter(), &[], bits * f32::EPSILON));
+    let devices = [
+        (Device::interpreter(), 2.0),
+        (Device::interpreter(), 3.0),
+        (Device::cpu().unwrap(), 0.0),
+        (Device::cpu().unwrap(), 2.0),
+    ];
+    let nudged = devices.map(|(device, bits)| results(case, &device, &[], bits * f32::EPSILON));
     let sensitivity = |(index, expected): (usize, &Vec<f32>)| {
         let moves =
             nudged.iter().flat_map(|other| other[index].iter().zip(expected).map(|(other, own)| (other - own).abs()));

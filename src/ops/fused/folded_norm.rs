@@ -5,8 +5,9 @@
 
 use slotgrad_kernels::matmul::Epilogue;
 
-use super::product::{Product, plain_product};
+use super::product::plain_product;
 use super::{addend, is_relu, offer};
+use crate::ops::product::Product;
 use crate::ops::support::*;
 use crate::ops::{BatchNorm, Conv2d};
 use crate::task::{Fused, Mode, Pair};
