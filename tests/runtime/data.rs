@@ -74,7 +74,7 @@ fn shuffling_keeps_each_image_once_with_its_label() {
 fn every_truncation_is_refused_by_name() {
     for whole in [images(), gzip(&images())] {
         for len in 0..whole.len() {
-            let result = read("truncated", &[(IMAGES, &whole[..len]), (LABELS, &labels())]);
+            let result = read("cut", &[(IMAGES, &whole[..len]), (LABELS, &labels())]);
             assert_fails(result, ErrorKind::Format, &[IMAGES, "truncated"]);
         }
     }
