@@ -5,7 +5,7 @@ use slotgrad_kernels::matmul::Epilogue;
 
 use super::product::Product;
 use super::support::*;
-use super::{Flatten, Unflatten};
+use super::{Flatten, Reshape};
 use super::window::{Images, Signals, Window, check_window, ones, too_large};
 
 /// Two-dimensional convolution, as PyTorch defines it: a cross-correlation.
@@ -196,5 +196,6 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
 
 #[track_caller]
 fn as_row(signals: AnyTensor<'_>) -> AnyTensor<'_> {
-    signals.apply(Unflatten::new(2)).bind_sizes("outer", [1]).first()
+    let dims = vec![signals.dim_at(0), signals.dim_at(1), 1.into(), signals.dim_at(2)];
+    signals.apply(Reshape).bind_sizes("to", AnyDims(dims)).first()
 }

@@ -82,7 +82,10 @@ impl<'g> Model<'g> {
             "elu" => plain(op, json!({ "alpha": a.or("alpha", 1.0) })),
             "leaky_relu" => plain(op, json!({ "slope": a.or("negative_slope", 0.01) })),
             "softplus" => plain(op, json!({ "beta": a.or("beta", 1.0) })),
-            "clamp" => plain(op, json!({ "min": a.or("min", json!("-inf")), "max": a.or("max", json!("inf")) })),
+            "clamp" => plain(
+                op,
+                json!({ "min": a.or("min", json!({ "$float": "-inf" })), "max": a.or("max", json!({ "$float": "inf" })) }),
+            ),
             "add_scalar" | "sub_scalar" | "mul_scalar" | "div_scalar" | "pow_scalar" => {
                 plain(op, json!({ "value": a.get::<f64>("value") }))
             }
