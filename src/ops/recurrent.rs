@@ -203,11 +203,11 @@ impl<B: Axis, T: Axis, F: Axis> Sequences<T> for (B, T, F) {
     type Feature = F;
 }
 
-/// The hidden state after each step of the sequences `S`.
-type Steps<'g, S, T, H, E> = Tensor<'g, (<S as Sequences<T>>::Batch, T, H), E>;
+/// The hidden state after each step, the last hidden state, and the last cell state.
+type LstmResults<'g, B, T, H, E> = (Tensor<'g, (B, T, H), E>, Tensor<'g, (B, H), E>, Tensor<'g, (B, H), E>);
 
-/// A state after their last step.
-type Last<'g, S, T, H, E> = Tensor<'g, (<S as Sequences<T>>::Batch, H), E>;
+/// The hidden state after each step, and the last one.
+type GruResults<'g, B, T, H, E> = (Tensor<'g, (B, T, H), E>, Tensor<'g, (B, H), E>);
 
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// An LSTM layer along `steps`, with the weights `name.weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. It gives
@@ -225,13 +225,12 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    #[allow(clippy::type_complexity)]
     pub fn lstm<T: Axis, H: Axis>(
         self,
         name: impl AsRef<str>,
         _steps: T,
         units: impl Into<Recurrence<'g, S::Batch, H, E>>,
-    ) -> (Steps<'g, S, T, H, E>, Last<'g, S, T, H, E>, Last<'g, S, T, H, E>)
+    ) -> LstmResults<'g, S::Batch, T, H, E>
     where
         S: Sequences<T>,
         E: Float,
@@ -259,7 +258,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         name: impl AsRef<str>,
         _steps: T,
         units: impl Into<Recurrence<'g, S::Batch, H, E>>,
-    ) -> (Steps<'g, S, T, H, E>, Last<'g, S, T, H, E>)
+    ) -> GruResults<'g, S::Batch, T, H, E>
     where
         S: Sequences<T>,
         E: Float,
