@@ -44,6 +44,7 @@ macro_rules! axes {
         #[allow(missing_docs)]
         $visibility struct $name;
 
+        #[diagnostic::do_not_recommend]
         impl $crate::Axis for $name {
             const NAME: &'static str = ::core::stringify!($name);
         }
@@ -125,6 +126,16 @@ pub struct FromEnd<const N: usize>;
 #[doc(hidden)]
 pub enum Undecided<const N: usize> {}
 
+/// What such an implementation gives where it must name an axis.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum NoAxis {}
+
+#[diagnostic::do_not_recommend]
+impl Axis for NoAxis {
+    const NAME: &'static str = "";
+}
+
 macro_rules! undecided {
     ($($axis:ty),*) => {$(
         #[diagnostic::do_not_recommend]
@@ -142,7 +153,8 @@ macro_rules! undecided {
     )*};
 }
 
-undecided!(Undecided<0>, Undecided<1>);
+// An axis given by its number then fails only the bound `Axis`, whose message says what to do.
+undecided!(Undecided<0>, Undecided<1>, i32);
 
 /// A shape with at least one axis.
 #[diagnostic::on_unimplemented(

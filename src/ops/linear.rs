@@ -4,7 +4,7 @@ use slotgrad_kernels::matmul::Epilogue;
 
 use super::product::Product;
 use super::support::*;
-use crate::axis::{AnyShape, HasLast, WithLast};
+use crate::axis::{AnyShape, HasLast, Leading, WithLast};
 
 /// `y = x · weightᵀ + bias`, over the last axis.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -128,9 +128,9 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn linear<A: Axis>(self, name: impl AsRef<str>, options: impl LayerOutputs<Dense<A>>) -> Tensor<'g, WithLast<S, A>, E>
+    pub fn linear<A: Axis, L: Leading>(self, name: impl AsRef<str>, options: impl LayerOutputs<Dense<A>>) -> Tensor<'g, L::Then<A>, E>
     where
-        S: HasLast,
+        S: HasLast<Leading = L>,
         E: Float,
     {
         let Dense { outputs, bias, init, activation, l1, l2 } = options.into();

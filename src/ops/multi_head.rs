@@ -1,6 +1,7 @@
 //! Multi-head attention as a layer, composed of linear layers and one attention.
 
 use super::support::*;
+use crate::axis::HasLast;
 use super::{Attend, Broadcast, Dense, Padding, Sequences};
 use crate::Dims;
 
@@ -164,7 +165,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         options: MultiHead<'g, H, K, M, B>,
     ) -> Self
     where
-        S: Sequences<Q>,
+        S: HasLast<Leading: HasLast<Last = Q>> + Sequences<Q>,
         T: Sequences<K>,
         U: Sequences<K>,
         (T::Batch, U::Batch): SameAxes<(S::Batch, S::Batch)>,

@@ -5,6 +5,7 @@ use slotgrad_kernels::recurrent::{Cell, Gradients, Inputs, Outputs, Recurrent, S
 
 use super::Linear;
 use super::support::*;
+use crate::axis::{NoAxis, Undecided};
 use crate::task::DynOperator;
 use crate::{CallResults, Integer};
 
@@ -202,6 +203,18 @@ impl<B: Axis, T: Axis, F: Axis> Sequences<T> for (B, T, F) {
     type Batch = B;
     type Feature = F;
 }
+
+macro_rules! undecided {
+    ($($axis:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Sequences<$axis> for S {
+            type Batch = NoAxis;
+            type Feature = NoAxis;
+        }
+    )*};
+}
+
+undecided!(Undecided<0>, Undecided<1>);
 
 /// The hidden state after each step, the last hidden state, and the last cell state.
 type LstmResults<'g, B, T, H, E> = (Tensor<'g, (B, T, H), E>, Tensor<'g, (B, H), E>, Tensor<'g, (B, H), E>);

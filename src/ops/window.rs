@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::support::*;
-use crate::axis::Undecided;
+use crate::axis::{NoAxis, Undecided};
 
 /// A window over the axes `A`, such as `Window::new((Height, Width), 3).padding(1)`.
 ///
@@ -115,25 +115,6 @@ impl<N: Axis, C: Axis, H: Axis, W: Axis> Images<H, W> for (N, C, H, W) {
     type Batch = N;
 }
 
-#[diagnostic::do_not_recommend]
-impl<S: Shape> Images<Undecided<0>, Undecided<0>> for S {
-    type Batch = NoImages;
-}
-
-#[diagnostic::do_not_recommend]
-impl<S: Shape> Images<Undecided<1>, Undecided<1>> for S {
-    type Batch = NoImages;
-}
-
-/// The batch axis of what is no batch of images.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub enum NoImages {}
-
-impl Axis for NoImages {
-    const NAME: &'static str = "";
-}
-
 /// The shape of a batch of signals whose last axis is `L`.
 #[diagnostic::on_unimplemented(
     message = "a window over `{L}` needs a tensor with the three axes (batch, channels, {L})",
@@ -149,6 +130,22 @@ pub trait Signals<L>: Shape {
 impl<N: Axis, C: Axis, L: Axis> Signals<L> for (N, C, L) {
     type Batch = N;
 }
+
+macro_rules! undecided {
+    ($($axis:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Images<$axis, $axis> for S {
+            type Batch = NoAxis;
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Signals<$axis> for S {
+            type Batch = NoAxis;
+        }
+    )*};
+}
+
+undecided!(Undecided<0>, Undecided<1>);
 
 /// The most that a window's size, stride, padding or dilation can be, so that their products cannot overflow.
 const LIMIT: usize = 1 << 20;

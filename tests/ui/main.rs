@@ -79,7 +79,7 @@ fn compile_copies(recorded: &Path) -> PathBuf {
     let mut writer = Command::new(env::current_exe().unwrap());
     writer.arg("each_mistake_gives").env(COPIES, &folder).env("TRYBUILD", "overwrite");
     let output = writer.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stderr, output.stdout].concat()));
     folder
 }
 

@@ -34,11 +34,14 @@ twins! {
     m10_no_optimizer
     m11_loss_with_axes
     m12_step_dropped
+    m15_block_without_its_bound
     m15_sizes_without_a_tuple
     m15_wrong_rank
     m16_channels_last
     m16_last_axis_of_a_block
     m16_query_and_key_swapped
+    m16_time_before_batch
+    m17_axis_by_number
     m17_axis_left_out_of_permute
     m17_classes_on_a_missing_axis
     m17_missing_axis

@@ -1,0 +1,10 @@
+// A recurrence over sequences whose batch axis comes second
+
+include!("../setup.rs");
+
+fn main() -> Result<()> {
+    let g = GraphBuilder::new();
+    let (_, x) = g.input("x", (Key.of(4), Batch.of(4), Pixel.of(8)));
+    x.gru("gru", Key, Hidden.of(3)).0.relu().output(); //~ this layer needs a tensor with the three axes (batch, Key, features)
+    g.build().map(drop)
+}
