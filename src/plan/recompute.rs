@@ -70,7 +70,9 @@ fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) 
         Role::Output => !node.keeps(slot, needs_gradient),
         role => !role.is_read() || node.keeps(slot, needs_gradient) || program.goal.graph.source_of(value).is_some(),
     };
+    // By the largest size, so that a smaller batch never keeps more than the largest does.
+    let is_large = |value: ValueId| program.goal.graph.values[value].largest.bytes() >= SMALLEST_CHEAP_BYTES;
     node.operator.0.is_cheap()
-        && node.outputs().any(|value| needs_gradient[value] && program.types[value].bytes() >= SMALLEST_CHEAP_BYTES)
+        && node.outputs().any(|value| needs_gradient[value] && is_large(value))
         && node.bindings().all(is_kept)
 }

@@ -100,6 +100,8 @@ pub(super) struct Runner {
     pub arena: Buffer,
     /// The transient memory that is neither the plan's nor this runner's.
     pub other_bytes: usize,
+    /// What the plan for the largest sizes needs.
+    planned_bytes: usize,
     cache: Cache<PlanKey, Prepared>,
     key: PlanKey,
     table: SpaceTable,
@@ -121,6 +123,7 @@ impl Runner {
             gradients: buffers(),
             arena: Buffer::default(),
             other_bytes: 0,
+            planned_bytes: 0,
             cache: Cache::new(cached_plans),
             key: PlanKey::default(),
             table: SpaceTable::default(),
@@ -156,7 +159,8 @@ impl Runner {
             outputs: if has_backward { Vec::new() } else { (0..graph.outputs.len()).collect() },
             kind: if has_backward { PassKind::WithBackward } else { PassKind::Evaluation },
         };
-        let largest = self.make_plan()?;
+        let largest = self.make_plan(self.settings.budget)?;
+        self.planned_bytes = largest.plan.bytes();
         self.cache.clear();
         self.cache.insert(self.key.clone(), largest);
         Ok(())
@@ -186,7 +190,9 @@ impl Runner {
             self.key.outputs.push(output.within(&self.graph.0, "output")?);
         }
         if !self.cache.touch(&self.key) {
-            let prepared = self.make_plan()?;
+            // Under a budget, a smaller batch recomputes as much as keeps it within the arena that there is.
+            let present = self.settings.budget.map(|_| self.fixed_bytes() + self.planned_bytes);
+            let prepared = self.make_plan(present).or_else(|_| self.make_plan(self.settings.budget))?;
             self.cache.insert(self.key.clone(), prepared);
         }
         let (device, prepared) = (&self.settings.device, self.cache.current_mut());
@@ -203,7 +209,7 @@ impl Runner {
         Ok(())
     }
 
-    fn make_plan(&self) -> Result<Prepared> {
+    fn make_plan(&self, budget: Option<usize>) -> Result<Prepared> {
         let (graph, settings, key) = (&*self.graph.0, &self.settings, &self.key);
         let has_backward = key.kind == PassKind::WithBackward;
         let differentiated =
@@ -241,7 +247,7 @@ impl Runner {
             transient_gradients: settings.transient_gradients,
             mode: if has_backward { settings.mode } else { Mode::Evaluation },
             optimizations: &settings.optimizations,
-            budget: settings.budget.map(|total| Budget { total, taken: self.fixed_bytes() }),
+            budget: budget.map(|total| Budget { total, taken: self.fixed_bytes() }),
         };
         Ok(Prepared { plan: Plan::new(&goal, settings.device.host())?, seeds: seeded, folded: None })
     }

@@ -224,3 +224,36 @@ fn the_callers_allocator_gives_all_memory_and_each_failure_is_an_error() {
         assert_fails(result, ErrorKind::Memory, &["could not be allocated"]);
     }
 }
+
+#[test]
+fn smaller_batches_fit_in_the_arena_of_the_largest() {
+    let g = GraphBuilder::new();
+    let (input, mut x) = g.input("x", (Batch.up_to(4096), Feature.of(16)));
+    for index in 0..8 {
+        x = x.linear(format!("layer{index}"), Feature.of(16)).gelu();
+    }
+    let loss = x.mean_all().output();
+    let (model, data) = (Deep { graph: g.build().unwrap(), input, loss }, noise(0, 4096 * 16));
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counter = calls.clone();
+    let allocator = move |bytes: usize| {
+        counter.fetch_add(1, Relaxed);
+        Some(Box::new(vec![0u8; bytes]) as Box<dyn Allocation>)
+    };
+    let device = Device::builder().allocator(allocator).build().unwrap();
+    let report = model.settings().device(device.clone()).memory_report().unwrap();
+    for settings in [model.settings(), model.settings().memory_budget(report.transient - report.arena / 10)] {
+        let mut session = settings.device(device.clone()).build().unwrap();
+        let before = calls.load(Relaxed);
+        for rows in [4095, 3600, 3400, 3000, 1] {
+            session
+                .forward(&Feed::new().with(input, &data[..rows * 16]))
+                .unwrap()
+                .backward()
+                .unwrap()
+                .update()
+                .unwrap();
+        }
+        assert_eq!(calls.load(Relaxed), before);
+    }
+}
