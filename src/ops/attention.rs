@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use slotgrad_kernels::attention::{self, Gradients, Inputs, Saved, Strided, StridedTarget};
 
 use super::support::*;
+use crate::axis::Undecided;
 use crate::task::{Mode, Random};
 
 /// `dropout(softmax(scale q · kᵀ + bias)) · v` over the keys that a query sees, without ever holding the scores.
@@ -208,6 +209,23 @@ impl<B: Axis, H: Axis, P: Axis, D: Axis> Heads for (B, H, P, D) {
     type Depth = D;
 }
 
+/// The axis of a tensor's positions, when it is the one that the caller has `Named`.
+#[diagnostic::on_unimplemented(
+    message = "the positions must lie along `{Named}`, but this tensor has `{Self}` in that place",
+    label = "the axes do not match",
+    note = "put the axes in the order that the layer takes with `permute`, or `rename` one"
+)]
+pub trait Along<Named>: Axis {}
+
+#[diagnostic::do_not_recommend]
+impl<A: Axis> Along<A> for A {}
+
+#[diagnostic::do_not_recommend]
+impl<A: Axis> Along<Undecided<0>> for A {}
+
+#[diagnostic::do_not_recommend]
+impl<A: Axis> Along<Undecided<1>> for A {}
+
 /// The axes of the queries `S` with `A` in the place of their depth: those of the scores, or of the output.
 type PerQuery<S, A> = (<S as Heads>::Batch, <S as Heads>::Head, <S as Heads>::Position, A);
 
@@ -234,8 +252,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     ) -> Tensor<'g, PerQuery<S, U::Depth>, E>
     where
         S: Heads,
-        T: Heads + SameAxes<(S::Batch, <T as Heads>::Head, K, S::Depth)>,
-        U: Heads + SameAxes<(S::Batch, <T as Heads>::Head, K, <U as Heads>::Depth)>,
+        T: Heads<Position: Along<K>> + SameAxes<(S::Batch, T::Head, T::Position, S::Depth)>,
+        U: Heads<Position: Along<K>> + SameAxes<(S::Batch, T::Head, U::Position, U::Depth)>,
         PerQuery<S, K>: HasAll<M, MaskPlace> + HasAll<B, BiasPlace>,
         E: Float,
     {

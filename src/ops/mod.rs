@@ -24,7 +24,7 @@ macro_rules! operators {
 
 operators! {
     arithmetic: Add, Sub, Mul, Div, Maximum, Minimum, Pow;
-    attention: Attention + Attend, Heads;
+    attention: Attention + Along, Attend, Heads;
     broadcast: Broadcast;
     cast: Cast, Detach, Rename;
     channel_norm: BatchNorm, GroupNorm + RunningNorm;
