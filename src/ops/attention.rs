@@ -52,7 +52,11 @@ pub struct AttentionCall<B: Axis, H: Axis, G: Axis, Q: Axis, K: Axis, D: Axis, V
 impl Rules for Attention {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
         let (heads, groups) = (s.q.axis(1)?, s.k.axis(1)?);
-        ensure!(heads.size().is_multiple_of(groups.size()), Size, "the queries' {heads} must be a multiple of the keys' {groups}");
+        ensure!(
+            heads.size().is_multiple_of(groups.size()),
+            Size,
+            "the queries' {heads} must be a multiple of the keys' {groups}"
+        );
         ensure!(self.scale.is_none_or(f32::is_finite), Setting, "the scale must be finite");
         check_share("dropout", self.dropout)
     }
@@ -71,7 +75,8 @@ struct AttentionKernel {
 
 impl AttentionKernel {
     fn with(&self, random: Random) -> attention::Attention {
-        let dropout = (self.dropout > 0.0).then_some(attention::Dropout { probability: self.dropout, stream: random.0 });
+        let dropout =
+            (self.dropout > 0.0).then_some(attention::Dropout { probability: self.dropout, stream: random.0 });
         attention::Attention { dropout, ..self.attention }
     }
 
@@ -87,9 +92,21 @@ impl Kernel for AttentionKernel {
     type Device = Cpu;
 
     fn init(op: &Attention, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
-        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) = (sizes_of(s.q.sizes()), sizes_of(s.v.sizes()));
+        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) =
+            (sizes_of(s.q.sizes()), sizes_of(s.v.sizes()));
         let (scale, causal) = (op.scale.unwrap_or((depth.max(1) as f32).sqrt().recip()), op.causal);
-        let attention = attention::Attention { batch, heads, kv_heads, queries, keys, depth, value_depth, scale, causal, dropout: None };
+        let attention = attention::Attention {
+            batch,
+            heads,
+            kv_heads,
+            queries,
+            keys,
+            depth,
+            value_depth,
+            scale,
+            causal,
+            dropout: None,
+        };
         s.log_sums.resize(attention.stash_len());
         s.scratch.resize_each(attention.forward_scratch(&cpu.engine), attention.backward_scratch(&cpu.engine));
         // With the heads inside the positions, merging them afterwards is a view.
@@ -115,7 +132,14 @@ impl Kernel for AttentionKernel {
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let inputs = self.inputs([t.q.read(), t.k.read(), t.v.read()], t.mask.read(), t.bias.read());
-        self.with(t.random).forward(&cpu.engine, inputs, t.y.overwrite(), self.output, t.log_sums.overwrite(), t.scratch.overwrite());
+        self.with(t.random).forward(
+            &cpu.engine,
+            inputs,
+            t.y.overwrite(),
+            self.output,
+            t.log_sums.overwrite(),
+            t.scratch.overwrite(),
+        );
         Ok(())
     }
 }
@@ -126,7 +150,10 @@ impl BackwardKernel for AttentionKernel {
         let [output, doutput] = [t.y.read(), t.y.grad()].map(|values| Strided { values, strides: self.output });
         let [dq, dk, dv] = [(0, t.q.grad_target()), (1, t.k.grad_target()), (2, t.v.grad_target())]
             .map(|(at, target)| target.map(|target| StridedTarget { target, strides: self.gradients[at] }));
-        let (saved, gradients) = (Saved { output, doutput, stash: t.log_sums.read() }, Gradients { dq, dk, dv, dbias: t.bias.grad_target() });
+        let (saved, gradients) = (
+            Saved { output, doutput, stash: t.log_sums.read() },
+            Gradients { dq, dk, dv, dbias: t.bias.grad_target() },
+        );
         self.with(t.random).backward(&cpu.engine, inputs, saved, gradients, t.scratch.overwrite());
         Ok(())
     }

@@ -152,7 +152,10 @@ impl<'g> AnyTensor<'g> {
         match self.tensor_type() {
             Some(own) if own.element() != E::TYPE || (S::NAMES.is_some() && own.rank() != rank::<S>()) => {
                 let axes = S::NAMES.map_or(String::new(), |names| format!(" ({})", names.join(", ")));
-                Tensor::assume(self.fail(ErrorKind::Binding, format!("the tensor is {own}, so it cannot be used as {}{axes}", E::TYPE)))
+                Tensor::assume(self.fail(
+                    ErrorKind::Binding,
+                    format!("the tensor is {own}, so it cannot be used as {}{axes}", E::TYPE),
+                ))
             }
             _ => self.apply(Rename).typed(),
         }

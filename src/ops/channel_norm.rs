@@ -61,7 +61,8 @@ impl BatchNorm {
     /// The kernel for an input of these sizes, with no residual and no ReLU.
     pub(super) fn kernel(&self, sizes: &[usize], mode: Mode) -> Result<norm::BatchNorm> {
         let Self { axis, eps, momentum, .. } = *self;
-        let (rows, training) = (slotgrad_kernels::Axis::of(sizes, axis).lines(), self.mode.unwrap_or(mode) == Mode::Training);
+        let (rows, training) =
+            (slotgrad_kernels::Axis::of(sizes, axis).lines(), self.mode.unwrap_or(mode) == Mode::Training);
         ensure!(rows != 1 || !training, Size, "one value for each channel has no variance: train on larger batches");
         Ok(norm::BatchNorm { rows, channels: sizes[axis], eps, momentum, training, residual: false, relu: false })
     }
@@ -180,7 +181,13 @@ impl Kernel for GroupNormKernel {
 
     fn init(op: &GroupNorm, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let (samples, sample) = (s.x.sizes()[0], slotgrad_kernels::Axis::of(&s.x.sizes()[1..], op.axis - 1));
-        let norm = norm::GroupNorm { samples, positions: sample.lines(), channels: sample.len, groups: op.groups, eps: op.eps };
+        let norm = norm::GroupNorm {
+            samples,
+            positions: sample.lines(),
+            channels: sample.len,
+            groups: op.groups,
+            eps: op.eps,
+        };
         channels_last(op.axis, [s.x, s.y]);
         s.statistics.resize(norm.stash_len());
         s.scratch.resize_each(norm.forward_scratch(&cpu.engine), norm.backward_scratch(&cpu.engine));
@@ -267,7 +274,8 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
     {
         let (RunningNorm { norm, operator }, axis, graph) = (channels.into(), position::<S, A, Place>(), self.graph());
         let _scope = graph.enter(name.as_ref());
-        let ([weight, bias], dims) = (norm.parameters(self.erase(), &[axis]), || AnyDims(vec![self.erase().dim_at(axis)]));
+        let ([weight, bias], dims) =
+            (norm.parameters(self.erase(), &[axis]), || AnyDims(vec![self.erase().dim_at(axis)]));
         let call = self.apply(BatchNorm { axis, ..operator }).bind_all("weight", weight).bind_all("bias", bias);
         let call = call.bind("running_mean", graph.state("running_mean", dims(), Init::zeros()));
         call.bind("running_variance", graph.state("running_var", dims(), Init::constant(1.0))).typed()

@@ -188,7 +188,13 @@ impl Kernel for Select {
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let (element, mask, a, b, y) = (t.y.element(), t.mask.read(), t.a.read(), t.b.read(), t.y.overwrite());
-        as_words!(element, |Word| binary::select::<Word>(&cpu.engine, mask, cast_slice(a), cast_slice(b), cast_slice_mut(y)));
+        as_words!(element, |Word| binary::select::<Word>(
+            &cpu.engine,
+            mask,
+            cast_slice(a),
+            cast_slice(b),
+            cast_slice_mut(y)
+        ));
         Ok(())
     }
 }

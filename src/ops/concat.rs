@@ -77,7 +77,12 @@ impl BackwardKernel for ConcatKernel {
     fn backward(&mut self, t: Backward<Self>, cpu: &Cpu) -> Result<()> {
         for (part, mut x) in self.0.iter().zip(t.parts) {
             if let Some(dx) = x.grad_target() {
-                part.backward.run(&cpu.engine, cast_slice(&t.y.grad()[part.offset..]), cast_slice_mut(dx.values), dx.store);
+                part.backward.run(
+                    &cpu.engine,
+                    cast_slice(&t.y.grad()[part.offset..]),
+                    cast_slice_mut(dx.values),
+                    dx.store,
+                );
             }
         }
         Ok(())
@@ -98,7 +103,11 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn concat<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(self, _axis: A, others: impl IntoIterator<Item = Tensor<'g, T, F>>) -> Self
+    pub fn concat<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(
+        self,
+        _axis: A,
+        others: impl IntoIterator<Item = Tensor<'g, T, F>>,
+    ) -> Self
     where
         S: Has<A, Place>,
     {

@@ -5,8 +5,8 @@ use slotgrad_kernels::matmul::Epilogue;
 
 use super::product::Product;
 use super::support::*;
-use super::{Flatten, Reshape};
 use super::window::{Images, Signals, Window, check_window, ones, too_large};
+use super::{Flatten, Reshape};
 
 /// Two-dimensional convolution, as PyTorch defines it: a cross-correlation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -57,7 +57,13 @@ impl Rules for Conv2d {
         check_window([weight[2], weight[3]], self.stride, self.padding, self.dilation)?;
         let divides = groups > 0 && x[1].is_multiple_of(groups) && weight[0].is_multiple_of(groups);
         ensure!(divides, Size, "{groups} groups must divide both the input's {channels} and the output's {filters}");
-        ensure!(weight[1] == x[1] / groups, Size, "each filter has {} channels, but a group of {channels} has {}", weight[1], x[1] / groups);
+        ensure!(
+            weight[1] == x[1] / groups,
+            Size,
+            "each filter has {} channels, but a group of {channels} has {}",
+            weight[1],
+            x[1] / groups
+        );
         let output = |axis: usize| match self.axis(axis, &x, &weight) {
             Some(geometry) => Ok(geometry.output),
             None => Err(too_large(&s.x.axes()[2 + axis], weight[2 + axis], self.padding[axis], self.dilation[axis])),
@@ -162,7 +168,12 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         let channels = self.erase().dim_at(1).divided(groups);
         let dims = AnyDims(vec![count.erase(), channels, window.size[0].into(), window.size[1].into()]);
         let (weight, bias) = self.erase().parameters(dims, bias.then_some(count.erase()), init);
-        let conv = Conv2d { stride: window.stride.unwrap_or(ones()), padding: window.padding, dilation: window.dilation, groups };
+        let conv = Conv2d {
+            stride: window.stride.unwrap_or(ones()),
+            padding: window.padding,
+            dilation: window.dilation,
+            groups,
+        };
         window.admit(self.erase(), &["dilation"]).apply(conv).bind("weight", weight).bind_all("bias", bias).typed()
     }
 
@@ -177,7 +188,12 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// assert_eq!((y.size(Channel), y.size(Time)), (16, 48));
     /// ```
     #[track_caller]
-    pub fn conv1d<F: Axis, L: Axis>(self, name: impl AsRef<str>, filters: impl LayerOutputs<Filters<F>>, window: Window<(L,)>) -> Tensor<'g, (S::Batch, F, L), E>
+    pub fn conv1d<F: Axis, L: Axis>(
+        self,
+        name: impl AsRef<str>,
+        filters: impl LayerOutputs<Filters<F>>,
+        window: Window<(L,)>,
+    ) -> Tensor<'g, (S::Batch, F, L), E>
     where
         S: Signals<L>,
         E: Float,
@@ -189,7 +205,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         // A signal is an image of one row.
         let (x, weight) = (as_row(x), as_row(weight));
         let Window { stride, padding: [_, padding], dilation: [_, dilation], .. } = window;
-        let conv = Conv2d { stride: [1, stride.unwrap_or(ones())[1]], padding: [0, padding], dilation: [1, dilation], groups };
+        let conv =
+            Conv2d { stride: [1, stride.unwrap_or(ones())[1]], padding: [0, padding], dilation: [1, dilation], groups };
         x.apply(conv).bind("weight", weight).bind_all("bias", bias).first().apply(Flatten::new(2, 3)).typed()
     }
 }

@@ -50,14 +50,28 @@ impl Rules for ConvTranspose2d {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
         let (x, weight, groups, channels) = (s.x.sizes(), s.weight.sizes(), self.groups, s.x.axis(1)?);
         check_window([weight[2], weight[3]], self.stride, self.padding, self.dilation)?;
-        ensure!(groups > 0 && x[1].is_multiple_of(groups), Size, "{groups} groups do not divide the input's {channels}");
+        ensure!(
+            groups > 0 && x[1].is_multiple_of(groups),
+            Size,
+            "{groups} groups do not divide the input's {channels}"
+        );
         let output = |at: usize| {
-            let (axis, stride, dilation, extra) = (&s.x.axes()[2 + at], self.stride[at], self.dilation[at], self.output_padding[at]);
-            ensure!(extra < stride.max(dilation), Size, "an output padding of {extra} must be less than the stride or the dilation");
+            let (axis, stride, dilation, extra) =
+                (&s.x.axes()[2 + at], self.stride[at], self.dilation[at], self.output_padding[at]);
+            ensure!(
+                extra < stride.max(dilation),
+                Size,
+                "an output padding of {extra} must be less than the stride or the dilation"
+            );
             ensure!(axis.size() > 0, Size, "{axis} is empty, so there is nothing to spread");
-            let reach = (axis.size() - 1).saturating_mul(stride).saturating_add((weight[2 + at] - 1).saturating_mul(dilation));
+            let reach =
+                (axis.size() - 1).saturating_mul(stride).saturating_add((weight[2 + at] - 1).saturating_mul(dilation));
             let (reach, padding) = (reach.saturating_add(1 + extra), self.padding[at]);
-            ensure!(reach > 2 * padding, Size, "a padding of {padding} leaves nothing of the {reach} positions that {axis} becomes");
+            ensure!(
+                reach > 2 * padding,
+                Size,
+                "a padding of {padding} leaves nothing of the {reach} positions that {axis} becomes"
+            );
             Ok(reach - 2 * padding)
         };
         s.y.set([x[0], weight[1].saturating_mul(groups), output(0)?, output(1)?]);
@@ -89,12 +103,16 @@ impl Kernel for TransposeKernel {
             dilation: op.dilation[at],
         });
         let conv = Conv { batch: x[0], height, width, in_channels: y[1], out_channels: x[1], groups: op.groups };
-        s.scratch.resize_each(conv.input_gradient_scratch(engine), conv.forward_scratch(engine).max(conv.weight_gradient_scratch(engine)));
+        s.scratch.resize_each(
+            conv.input_gradient_scratch(engine),
+            conv.forward_scratch(engine).max(conv.weight_gradient_scratch(engine)),
+        );
         Ok(Self { conv, pixel_sum: Transfer::new(y, (F32, &s.y.grad_strides()), (F32, &[0, 1, 0, 0])) })
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let (epilogue, y) = (Epilogue { bias: t.bias.read(), ..Epilogue::default() }, Target::overwrite(t.y.overwrite()));
+        let (epilogue, y) =
+            (Epilogue { bias: t.bias.read(), ..Epilogue::default() }, Target::overwrite(t.y.overwrite()));
         self.conv.input_gradient(&cpu.engine, t.x.read(), t.weight.read(), epilogue, y, t.scratch.overwrite());
         Ok(())
     }
@@ -143,7 +161,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         if count.erase().fixed().is_some_and(|all| !all.is_multiple_of(groups)) {
             x = x.fail(ErrorKind::Size, format!("{groups} groups do not divide the filters, {count:?}"));
         }
-        let dims = AnyDims(vec![x.dim_at(1), count.erase().divided(groups), window.size[0].into(), window.size[1].into()]);
+        let dims =
+            AnyDims(vec![x.dim_at(1), count.erase().divided(groups), window.size[0].into(), window.size[1].into()]);
         let (weight, bias) = x.parameters(dims, bias.then_some(count.erase()), init);
         let Window { stride, padding, output_padding, dilation, .. } = window;
         let conv = ConvTranspose2d { stride: stride.unwrap_or(ones()), padding, output_padding, dilation, groups };

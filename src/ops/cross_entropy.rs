@@ -3,8 +3,8 @@
 use slotgrad_kernels::loss::{self, Classification, Truth};
 
 use super::support::*;
-use crate::{Call, Integer};
 use crate::task::Reduced;
+use crate::{Call, Integer};
 
 /// How a loss combines its samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,13 +84,23 @@ impl Kernel for CrossEntropyKernel {
 
     fn init(op: &CrossEntropy, s: Setup<Self>, _: &Cpu) -> Result<Self> {
         let (rows, classes) = rows_and_width(s.logits.sizes());
-        let kernel = loss::CrossEntropy { rows, classes, ignored: op.ignored, smoothing: op.smoothing, reduction: op.reduction.into() };
+        let kernel = loss::CrossEntropy {
+            rows,
+            classes,
+            ignored: op.ignored,
+            smoothing: op.smoothing,
+            reduction: op.reduction.into(),
+        };
         s.log_sums.resize(kernel.stash_len());
         Ok(Self(kernel))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let inputs = Classification { logits: t.logits.read(), truth: Truth::Labels(t.labels.read()), weights: t.class_weights.read() };
+        let inputs = Classification {
+            logits: t.logits.read(),
+            truth: Truth::Labels(t.labels.read()),
+            weights: t.class_weights.read(),
+        };
         let denominator = self.0.forward(&cpu.engine, inputs, t.loss.overwrite(), t.log_sums.overwrite());
         t.denominator.overwrite()[0] = denominator.map_err(|error| bad_index("label", "classes", error))?;
         Ok(())
@@ -99,7 +109,11 @@ impl Kernel for CrossEntropyKernel {
 
 impl BackwardKernel for CrossEntropyKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let inputs = Classification { logits: t.logits.read(), truth: Truth::Labels(t.labels.read()), weights: t.class_weights.read() };
+        let inputs = Classification {
+            logits: t.logits.read(),
+            truth: Truth::Labels(t.labels.read()),
+            weights: t.class_weights.read(),
+        };
         let done = self.0.backward(&cpu.engine, inputs, t.log_sums.read(), t.loss.grad(), t.logits.grad_target(), None);
         done.map_err(|error| bad_index("label", "classes", error))
     }
@@ -153,7 +167,13 @@ impl Kernel for SoftKernel {
 
     fn init(op: &SoftCrossEntropy, s: Setup<Self>, _: &Cpu) -> Result<Self> {
         let (rows, classes) = rows_and_width(s.logits.sizes());
-        let kernel = loss::CrossEntropy { rows, classes, ignored: None, smoothing: op.smoothing, reduction: op.reduction.into() };
+        let kernel = loss::CrossEntropy {
+            rows,
+            classes,
+            ignored: None,
+            smoothing: op.smoothing,
+            reduction: op.reduction.into(),
+        };
         s.log_sums.resize(kernel.stash_len());
         Ok(Self(kernel))
     }
@@ -209,17 +229,35 @@ impl<'g, A: Axis> Classes<'g, A> {
     }
 
     #[track_caller]
-    fn against_labels(self, logits: AnyTensor<'g>, axis: usize, labels: AnyTensor<'g>, reduction: Reduction) -> Call<'g> {
+    fn against_labels(
+        self,
+        logits: AnyTensor<'g>,
+        axis: usize,
+        labels: AnyTensor<'g>,
+        reduction: Reduction,
+    ) -> Call<'g> {
         let operator = CrossEntropy { ignored: self.ignored, smoothing: self.smoothing, reduction };
-        logits.moved_last(axis, logits.rank()).apply(operator).bind("labels", labels).bind_all("class_weights", self.weights)
+        logits
+            .moved_last(axis, logits.rank())
+            .apply(operator)
+            .bind("labels", labels)
+            .bind_all("class_weights", self.weights)
     }
 
     #[track_caller]
-    fn against_probabilities(self, mut logits: AnyTensor<'g>, axis: usize, target: AnyTensor<'g>, reduction: Reduction) -> Call<'g> {
+    fn against_probabilities(
+        self,
+        mut logits: AnyTensor<'g>,
+        axis: usize,
+        target: AnyTensor<'g>,
+        reduction: Reduction,
+    ) -> Call<'g> {
         if self.ignored.is_some() {
-            logits = logits.fail(ErrorKind::Setting, "probabilities have no label to ignore: leave `ignore` out".into());
+            logits =
+                logits.fail(ErrorKind::Setting, "probabilities have no label to ignore: leave `ignore` out".into());
         }
-        let call = logits.moved_last(axis, logits.rank()).apply(SoftCrossEntropy { smoothing: self.smoothing, reduction });
+        let call =
+            logits.moved_last(axis, logits.rank()).apply(SoftCrossEntropy { smoothing: self.smoothing, reduction });
         call.bind("probabilities", target.moved_last(axis, target.rank())).bind_all("class_weights", self.weights)
     }
 }
@@ -256,7 +294,11 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn cross_entropy<A: Axis, T, I: Element, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, ()>
+    pub fn cross_entropy<A: Axis, T, I: Element, Place>(
+        self,
+        classes: impl Into<Classes<'g, A>>,
+        labels: Tensor<'g, T, I>,
+    ) -> Tensor<'g, ()>
     where
         S: Has<A, Place>,
         T: Labels<S::Without, I>,
@@ -267,7 +309,11 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
 
     /// The [`cross_entropy`](Self::cross_entropy) of each sample, to be weighted or summed.
     #[track_caller]
-    pub fn cross_entropy_each<A: Axis, T, I: Element, Place>(self, classes: impl Into<Classes<'g, A>>, labels: Tensor<'g, T, I>) -> Tensor<'g, S::Without>
+    pub fn cross_entropy_each<A: Axis, T, I: Element, Place>(
+        self,
+        classes: impl Into<Classes<'g, A>>,
+        labels: Tensor<'g, T, I>,
+    ) -> Tensor<'g, S::Without>
     where
         S: Has<A, Place>,
         T: Labels<S::Without, I>,
@@ -289,21 +335,35 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn soft_cross_entropy<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(self, classes: impl Into<Classes<'g, A>>, probabilities: Tensor<'g, T, F>) -> Tensor<'g, ()>
+    pub fn soft_cross_entropy<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(
+        self,
+        classes: impl Into<Classes<'g, A>>,
+        probabilities: Tensor<'g, T, F>,
+    ) -> Tensor<'g, ()>
     where
         S: Has<A, Place>,
         E: Float,
     {
-        classes.into().against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::Mean).typed()
+        classes
+            .into()
+            .against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::Mean)
+            .typed()
     }
 
     /// The [`soft_cross_entropy`](Self::soft_cross_entropy) of each sample, to be weighted or summed.
     #[track_caller]
-    pub fn soft_cross_entropy_each<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(self, classes: impl Into<Classes<'g, A>>, probabilities: Tensor<'g, T, F>) -> Tensor<'g, S::Without>
+    pub fn soft_cross_entropy_each<A: Axis, T: SameAxes<S>, F: SameElement<E>, Place>(
+        self,
+        classes: impl Into<Classes<'g, A>>,
+        probabilities: Tensor<'g, T, F>,
+    ) -> Tensor<'g, S::Without>
     where
         S: Has<A, Place>,
         E: Float,
     {
-        classes.into().against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::None).typed()
+        classes
+            .into()
+            .against_probabilities(self.erase(), position::<S, A, Place>(), probabilities.erase(), Reduction::None)
+            .typed()
     }
 }

@@ -87,7 +87,12 @@ impl<'g, S: Shape, I: Element> Tensor<'g, S, I> {
     /// assert_eq!(x.size(Embed), 16);
     /// ```
     #[track_caller]
-    pub fn embedding<V: Axis, W: Axis>(self, name: impl AsRef<str>, rows: Dim<V>, width: Dim<W>) -> Tensor<'g, S::Then<W>>
+    pub fn embedding<V: Axis, W: Axis>(
+        self,
+        name: impl AsRef<str>,
+        rows: Dim<V>,
+        width: Dim<W>,
+    ) -> Tensor<'g, S::Then<W>>
     where
         S: Leading,
         I: Integer,
@@ -119,7 +124,10 @@ impl<'g, S: Shape, I: Element> Tensor<'g, S, I> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn embedding_bag_sum<V: Axis, W: Axis, E: Float>(self, table: Tensor<'g, (V, W), E>) -> Tensor<'g, WithLast<S, W>, E>
+    pub fn embedding_bag_sum<V: Axis, W: Axis, E: Float>(
+        self,
+        table: Tensor<'g, (V, W), E>,
+    ) -> Tensor<'g, WithLast<S, W>, E>
     where
         S: HasLast,
         I: Integer,
@@ -129,7 +137,10 @@ impl<'g, S: Shape, I: Element> Tensor<'g, S, I> {
 
     /// As [`embedding_bag_sum`](Self::embedding_bag_sum), with the mean of the rows. An empty bag gives zeros.
     #[track_caller]
-    pub fn embedding_bag_mean<V: Axis, W: Axis, E: Float>(self, table: Tensor<'g, (V, W), E>) -> Tensor<'g, WithLast<S, W>, E>
+    pub fn embedding_bag_mean<V: Axis, W: Axis, E: Float>(
+        self,
+        table: Tensor<'g, (V, W), E>,
+    ) -> Tensor<'g, WithLast<S, W>, E>
     where
         S: HasLast,
         I: Integer,

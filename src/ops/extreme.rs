@@ -211,7 +211,10 @@ impl Kernel for TopKKernel {
 
     fn init(op: &TopK, s: Setup<Self>, _: &Cpu) -> Result<Self> {
         let (axis, k) = (fold(s.x, &[op.axis]), s.k.count());
-        Ok(Self { ranking: reduce::TopK { axis, k, largest: !op.smallest }, sizes: [axis.len, k].map(|len| [axis.outer, len, axis.inner]) })
+        Ok(Self {
+            ranking: reduce::TopK { axis, k, largest: !op.smallest },
+            sizes: [axis.len, k].map(|len| [axis.outer, len, axis.inner]),
+        })
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
@@ -224,7 +227,9 @@ impl BackwardKernel for TopKKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
         if let Some(dx) = t.x.grad_target() {
             let gather = Gather { source: &self.sizes[0], picked: &self.sizes[1], axis: 1 };
-            gather.scatter_add(&cpu.engine, t.positions.read(), t.values.grad(), dx).expect("forward found the positions");
+            gather
+                .scatter_add(&cpu.engine, t.positions.read(), t.values.grad(), dx)
+                .expect("forward found the positions");
         }
         Ok(())
     }

@@ -65,8 +65,13 @@ impl Kernel for GatherKernel {
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let (element, x, indices, y) = (t.y.element(), t.x.read(), t.indices.read(), t.y.overwrite());
-        as_words!(element, |Word| self.0.kernel().forward::<Word>(&cpu.engine, cast_slice(x), indices, cast_slice_mut(y)))
-            .map_err(out_of_range)
+        as_words!(element, |Word| self.0.kernel().forward::<Word>(
+            &cpu.engine,
+            cast_slice(x),
+            indices,
+            cast_slice_mut(y)
+        ))
+        .map_err(out_of_range)
     }
 }
 
@@ -119,7 +124,10 @@ impl Kernel for ScatterKernel {
         if let Some(x) = t.x.read() {
             y.copy_from_slice(x);
         }
-        self.0.kernel().scatter_add(&cpu.engine, t.indices.read(), t.values.read(), Target::add(y)).map_err(out_of_range)
+        self.0
+            .kernel()
+            .scatter_add(&cpu.engine, t.indices.read(), t.values.read(), Target::add(y))
+            .map_err(out_of_range)
     }
 }
 

@@ -161,7 +161,9 @@ impl<A> Norm<A> {
     #[track_caller]
     pub(super) fn parameters<'g>(&self, x: AnyTensor<'g>, positions: &[usize]) -> [Option<AnyTensor<'g>>; 2] {
         let mut declared = [None; 2];
-        for (parameter, (name, is_wanted, start)) in declared.iter_mut().zip([("weight", self.weight, 1.0), ("bias", self.bias, 0.0)]) {
+        for (parameter, (name, is_wanted, start)) in
+            declared.iter_mut().zip([("weight", self.weight, 1.0), ("bias", self.bias, 0.0)])
+        {
             if is_wanted {
                 let dims = AnyDims(positions.iter().map(|&axis| x.dim_at(axis)).collect());
                 *parameter = Some(x.graph().weight(name, dims, Init::constant(start)).erase().merged_from(0));
@@ -199,7 +201,11 @@ impl AnyTensor<'_> {
     /// Merges the axes from `first` on into one.
     #[track_caller]
     fn merged_from(self, first: usize) -> Self {
-        if self.rank() == first + 1 { self } else { self.apply(Flatten::new(first, self.rank().saturating_sub(1))).first() }
+        if self.rank() == first + 1 {
+            self
+        } else {
+            self.apply(Flatten::new(first, self.rank().saturating_sub(1))).first()
+        }
     }
 }
 

@@ -29,8 +29,8 @@ impl Kernel for LinearKernel {
     type Device = Cpu;
 
     fn init(_: &Linear, s: Setup<Self>, _: &Cpu) -> Result<Self> {
- Ok(Self(Product::new(None, s.x.sizes(), s.weight.sizes())))
-}
+        Ok(Self(Product::new(None, s.x.sizes(), s.weight.sizes())))
+    }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
@@ -128,7 +128,11 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn linear<A: Axis, L: Leading>(self, name: impl AsRef<str>, options: impl LayerOutputs<Dense<A>>) -> Tensor<'g, L::Then<A>, E>
+    pub fn linear<A: Axis, L: Leading>(
+        self,
+        name: impl AsRef<str>,
+        options: impl LayerOutputs<Dense<A>>,
+    ) -> Tensor<'g, L::Then<A>, E>
     where
         S: HasLast<Leading = L>,
         E: Float,
@@ -136,7 +140,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         let Dense { outputs, bias, init, activation, l1, l2 } = options.into();
         let _scope = self.graph().enter(name.as_ref());
         let inputs = self.erase().dim_at(crate::axis::rank::<S>() - 1);
-        let (weight, bias) = self.erase().parameters(AnyDims(vec![outputs.erase(), inputs]), bias.then_some(outputs.erase()), init);
+        let (weight, bias) =
+            self.erase().parameters(AnyDims(vec![outputs.erase(), inputs]), bias.then_some(outputs.erase()), init);
         if l1 != 0.0 || l2 != 0.0 {
             penalise(Tensor::<AnyShape, E>::assume(weight).to_f32(), l1, l2);
         }
@@ -162,7 +167,10 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// assert_eq!(logits.size(Vocab), 50);
     /// ```
     #[track_caller]
-    pub fn linear_with<A: Axis, B: Axis, F: SameElement<E>>(self, weight: Tensor<'g, (A, B), F>) -> Tensor<'g, WithLast<S, A>, E>
+    pub fn linear_with<A: Axis, B: Axis, F: SameElement<E>>(
+        self,
+        weight: Tensor<'g, (A, B), F>,
+    ) -> Tensor<'g, WithLast<S, A>, E>
     where
         S: HasLast,
         (A, B): SameAxes<(A, S::Last)>,
@@ -175,7 +183,9 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
 #[track_caller]
 fn penalise(weight: Tensor<'_, AnyShape>, l1: f32, l2: f32) {
     if ![l1, l2].iter().all(|factor| (0.0..f32::INFINITY).contains(factor)) {
-        weight.erase().fail(ErrorKind::Setting, format!("the penalties are {l1} and {l2}, but must be finite and at least 0"));
+        weight
+            .erase()
+            .fail(ErrorKind::Setting, format!("the penalties are {l1} and {l2}, but must be finite and at least 0"));
     }
     if l1 > 0.0 {
         weight.graph().add_penalty(weight.abs().sum_all() * l1);

@@ -48,7 +48,8 @@ struct Product(matmul::Matmul, Vec<BatchAxis>);
 impl Product {
     /// `c = a · b`, where the columns of `c` are adjacent.
     fn new(a: &Matrices, b: &Matrices, c: &Matrices) -> Self {
-        let batch = (0..c.0.len() - 2).map(|at| BatchAxis { size: c.0[at].0, a: a.0[at].1, b: b.0[at].1, c: c.0[at].1 });
+        let batch =
+            (0..c.0.len() - 2).map(|at| BatchAxis { size: c.0[at].0, a: a.0[at].1, b: b.0[at].1, c: c.0[at].1 });
         let ((rows, depth, a), (_, columns, b), (.., c)) = (a.matrix(), b.matrix(), c.matrix());
         Self(matmul::Matmul { rows, depth, columns, alpha: 1.0, a, b, c_row_stride: c.row }, batch.collect())
     }
@@ -73,7 +74,11 @@ impl Kernel for MatmulKernel {
         s.b.accept_strides();
         let [a, b, y] = [&s.a, &s.b, &s.y].map(|tensor| Matrices::new(tensor, tensor.final_strides()));
         let [da, db] = [s.a, s.b].map(|tensor| Matrices::new(tensor, tensor.grad_strides()));
-        Ok(Self { y: Product::new(&a, &b, &y), da: Product::new(&y, &b.transposed(), &da), db: Product::new(&a.transposed(), &y, &db) })
+        Ok(Self {
+            y: Product::new(&a, &b, &y),
+            da: Product::new(&y, &b.transposed(), &da),
+            db: Product::new(&a.transposed(), &y, &db),
+        })
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {

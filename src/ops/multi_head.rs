@@ -1,9 +1,9 @@
 //! Multi-head attention as a layer, composed of linear layers and one attention.
 
 use super::support::*;
-use crate::axis::HasLast;
 use super::{Attend, Broadcast, Dense, Padding, Sequences};
 use crate::Dims;
+use crate::axis::HasLast;
 
 // The layer's own names for the axes of its intermediate tensors.
 crate::axes!(Batch, Head, Position, Depth, Embed, Query, Key);
@@ -30,7 +30,16 @@ impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
     /// A layer with these heads. `over` is the axis of the keys' positions, or an [`Attend`] with a mask and the like.
     pub fn new(heads: Dim<H>, over: impl Into<Attend<'g, K, M, B>>) -> Self {
         let (attend, init) = (over.into(), Init::glorot_uniform());
-        Self { heads, attend, key_value_heads: None, bias: true, key_value_bias: false, zero_attention: false, rotary: None, init }
+        Self {
+            heads,
+            attend,
+            key_value_heads: None,
+            bias: true,
+            key_value_bias: false,
+            zero_attention: false,
+            rotary: None,
+            init,
+        }
     }
 
     /// Grouped queries: the keys and values have only this many heads, each serving a group of query heads.
@@ -108,7 +117,8 @@ impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
             // The added keys come last, where a causal attention would hide them, so causality becomes a mask.
             if std::mem::take(&mut operator.causal) {
                 let square = (scores.2, scores.3);
-                let earlier = graph.arange(scores.3).broadcast(square).less_or_equal(graph.arange(scores.2).broadcast(square));
+                let earlier =
+                    graph.arange(scores.3).broadcast(square).less_or_equal(graph.arange(scores.2).broadcast(square));
                 let earlier = earlier.broadcast(scores);
                 mask = Some(match mask {
                     Some(mask) => mask & earlier,
@@ -123,7 +133,8 @@ impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
             }
         }
 
-        let (k, v) = (self.extend("key_bias", k).rename(Position, Key), self.extend("value_bias", v).rename(Position, Key));
+        let (k, v) =
+            (self.extend("key_bias", k).rename(Position, Key), self.extend("value_bias", v).rename(Position, Key));
         let call = q.rename(Position, Query).apply(operator).bind("k", k).bind("v", v);
         let mixed: Heads<E> = call.bind_all("mask", mask).bind_all("bias", bias).typed();
         let merged: Sequence<E> = mixed.permute((Batch, Position, Head, Depth)).flatten((Head, Depth), Embed);
@@ -157,7 +168,19 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// # Result::<()>::Ok(())
     /// ```
     #[track_caller]
-    pub fn multi_head_attention<Q: Axis, H: Axis, K: Axis, T, U, F: SameElement<E>, G: SameElement<E>, M, B, MaskPlace, BiasPlace>(
+    pub fn multi_head_attention<
+        Q: Axis,
+        H: Axis,
+        K: Axis,
+        T,
+        U,
+        F: SameElement<E>,
+        G: SameElement<E>,
+        M,
+        B,
+        MaskPlace,
+        BiasPlace,
+    >(
         self,
         name: impl AsRef<str>,
         keys: Tensor<'g, T, F>,
@@ -173,7 +196,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         E: Float,
     {
         let _scope = self.graph().enter(name.as_ref());
-        let places = [positions::<(S::Batch, H, Q, K), M, MaskPlace>(), positions::<(S::Batch, H, Q, K), B, BiasPlace>()];
+        let places =
+            [positions::<(S::Batch, H, Q, K), M, MaskPlace>(), positions::<(S::Batch, H, Q, K), B, BiasPlace>()];
         options.run::<E>([self.erase(), keys.erase(), values.erase()], places).typed()
     }
 }

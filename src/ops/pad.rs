@@ -93,7 +93,13 @@ pub struct PadCall<S: Shape, E: Element> {
 
 impl Rules for Pad {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
-        ensure!(self.amounts.len() == s.x.rank(), Size, "{} needs a pair of amounts for each axis, not {:?}", s.x, self.amounts);
+        ensure!(
+            self.amounts.len() == s.x.rank(),
+            Size,
+            "{} needs a pair of amounts for each axis, not {:?}",
+            s.x,
+            self.amounts
+        );
         let padded = |(axis, &[before, after]): (&Extent, &[usize; 2])| {
             let (most, padding) = (before.max(after), self.padding);
             let fits = match padding {

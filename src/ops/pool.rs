@@ -33,7 +33,13 @@ impl MaxPool2d {
 
     pub(super) fn windows(&self) -> [pool::Window; 2] {
         let Self { size, stride, padding, dilation, ceil_mode } = *self;
-        [0, 1].map(|at| pool::Window { kernel: size[at], stride: stride[at], padding: padding[at], dilation: dilation[at], ceil_mode })
+        [0, 1].map(|at| pool::Window {
+            kernel: size[at],
+            stride: stride[at],
+            padding: padding[at],
+            dilation: dilation[at],
+            ceil_mode,
+        })
     }
 
     /// The sizes of the result.
@@ -43,8 +49,13 @@ impl MaxPool2d {
         let mut sizes = x.sizes();
         for (window, axis) in self.windows().into_iter().zip(2..) {
             let pool::Window { kernel, padding, dilation, .. } = window;
-            ensure!(padding <= kernel / 2, Size, "a padding of {padding} is more than half the window's size, {kernel}");
-            sizes[axis] = window.output_size(sizes[axis]).ok_or_else(|| too_large(&x.axes()[axis], kernel, padding, dilation))?;
+            ensure!(
+                padding <= kernel / 2,
+                Size,
+                "a padding of {padding} is more than half the window's size, {kernel}"
+            );
+            sizes[axis] =
+                window.output_size(sizes[axis]).ok_or_else(|| too_large(&x.axes()[axis], kernel, padding, dilation))?;
         }
         Ok(sizes)
     }

@@ -114,7 +114,10 @@ recurrences! {
 }
 
 fn bad_length(IndexError { position, index, bound }: IndexError) -> Error {
-    Error::new(ErrorKind::Index, format!("the length {index} at position {position} must lie between 0 and {}", bound - 1))
+    Error::new(
+        ErrorKind::Index,
+        format!("the length {index} at position {position} must lie between 0 and {}", bound - 1),
+    )
 }
 
 /// The options of a recurrent layer with the units `H`, for a batch along `B`. A [`Dim`] gives the defaults.
@@ -163,7 +166,10 @@ impl<'g, B: Axis, H: Axis, E: Element> Recurrence<'g, B, H, E> {
     #[track_caller]
     fn run(self, operator: DynOperator, cell: Cell, x: AnyTensor<'g>) -> CallResults<'g> {
         let units = self.units.erase();
-        let (init, gates) = (Init::layer_default(units.fixed().unwrap_or(0)), AnyDim::from(units.fixed().unwrap_or(0).saturating_mul(cell.gates())));
+        let (init, gates) = (
+            Init::layer_default(units.fixed().unwrap_or(0)),
+            AnyDim::from(units.fixed().unwrap_or(0).saturating_mul(cell.gates())),
+        );
         let weight_ih = x.parameter("weight_ih", AnyDims(vec![gates.clone(), x.dim_at(2)]), init);
         let weight_hh = x.parameter("weight_hh", AnyDims(vec![gates.clone(), units]), init);
         let mut projection = x.apply(Linear).bind("weight", weight_ih);

@@ -135,7 +135,8 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         S: HasAll<A, Place>,
     {
         let merged = positions::<S, A, Place>();
-        let (before, after): (Vec<_>, Vec<_>) = (0..rank::<S>()).filter(|axis| !merged.contains(axis)).partition(|&axis| axis < merged[0]);
+        let (before, after): (Vec<_>, Vec<_>) =
+            (0..rank::<S>()).filter(|axis| !merged.contains(axis)).partition(|&axis| axis < merged[0]);
         let flatten = Flatten::new(before.len(), before.len() + merged.len() - 1);
         self.erase().permuted([before, merged, after].concat()).apply(flatten).typed()
     }
@@ -150,7 +151,12 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// assert_eq!(heads.size(Depth), 4);
     /// ```
     #[track_caller]
-    pub fn unflatten<A: Axis, B: Axis, C: Axis, Place>(self, _axis: A, outer: Dim<B>, _inner: C) -> Tensor<'g, S::Into<B, C>, E>
+    pub fn unflatten<A: Axis, B: Axis, C: Axis, Place>(
+        self,
+        _axis: A,
+        outer: Dim<B>,
+        _inner: C,
+    ) -> Tensor<'g, S::Into<B, C>, E>
     where
         S: Unflattens<A, Place>,
     {

@@ -33,7 +33,11 @@ pub struct SliceCall<S: Shape, A: Axis, E: Element> {
 impl Rules for Slice {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
         let (whole, start, length) = (s.x.axis(self.axis)?, self.start, s.length.count());
-        ensure!(start.saturating_add(length) <= whole.size(), Size, "{length} positions from {start} on reach past the end of {whole}");
+        ensure!(
+            start.saturating_add(length) <= whole.size(),
+            Size,
+            "{length} positions from {start} on reach past the end of {whole}"
+        );
         s.y.set(resized(s.x, self.axis, length));
         Ok(())
     }

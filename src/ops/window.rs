@@ -50,7 +50,16 @@ impl Sealed for [usize; 2] {
 impl<A: Shape> Window<A> {
     /// A window of `size` positions along each of `axes`.
     pub fn new(_axes: A, size: impl PerAxis<A>) -> Self {
-        Self { size: size.pair(), stride: None, padding: [0; 2], dilation: [1; 2], ceil_mode: false, count_padding: true, output_padding: [0; 2], axes: PhantomData }
+        Self {
+            size: size.pair(),
+            stride: None,
+            padding: [0; 2],
+            dilation: [1; 2],
+            ceil_mode: false,
+            count_padding: true,
+            output_padding: [0; 2],
+            axes: PhantomData,
+        }
     }
 
     /// The distance from one window to the next. The default is 1 for a convolution, and the size for a pooling.
@@ -151,8 +160,15 @@ undecided!(Undecided<0>, Undecided<1>);
 const LIMIT: usize = 1 << 20;
 
 /// Checks a window's settings, each of which has a number for the height and one for the width.
-pub(super) fn check_window(size: [usize; 2], stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2]) -> Result<()> {
-    for (name, values, least) in [("size", size, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)] {
+pub(super) fn check_window(
+    size: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+) -> Result<()> {
+    for (name, values, least) in
+        [("size", size, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)]
+    {
         let is_valid = values.iter().all(|value| (least..=LIMIT).contains(value));
         ensure!(is_valid, Size, "the window's {name} is {values:?}, but must lie between {least} and {LIMIT}");
     }
@@ -162,7 +178,9 @@ pub(super) fn check_window(size: [usize; 2], stride: [usize; 2], padding: [usize
 /// The error for a window that does not fit along `axis`.
 pub(super) fn too_large(axis: &crate::task::Extent, size: usize, padding: usize, dilation: usize) -> Error {
     let span = (size - 1) * dilation + 1;
-    let message = format!("the window spans {span}, which is larger than {axis} with a padding of {padding}: shrink it, or pad more");
+    let message = format!(
+        "the window spans {span}, which is larger than {axis} with a padding of {padding}: shrink it, or pad more"
+    );
     Error::new(ErrorKind::Size, message)
 }
 
