@@ -22,11 +22,21 @@ impl Case {
         Self { name, wrong, right, diagnostic }
     }
 
+    /// The number of the marked line, and the message expected there.
+    fn mark(&self) -> (usize, &str) {
+        let marked = (1..).zip(self.wrong.lines()).find_map(|(number, line)| Some((number, line.split_once(MARK)?.1)));
+        marked.unwrap_or_else(|| panic!("{}: no line has `//~`", self.name))
+    }
+
+    /// A fault if no error has the expected message.
+    pub fn silence(&self) -> Option<String> {
+        let is_said = self.diagnostic.lines().any(|line| line.starts_with("error") && line.contains(self.mark().1));
+        (!is_said).then(|| format!("{}: the message after `//~` is missing from\n{}", self.name, self.diagnostic))
+    }
+
     /// Each way in which the case or its message falls short.
     pub fn faults(&self) -> Vec<String> {
-        let Self { name, wrong, diagnostic, .. } = self;
-        let marked = (1..).zip(wrong.lines()).find_map(|(number, line)| Some((number, line.split_once(MARK)?.1)));
-        let Some((line, expected)) = marked else { return vec![format!("{name}: no line has `//~`")] };
+        let (Self { name, diagnostic, .. }, (line, expected)) = (self, self.mark());
         let lines = Vec::from_iter(diagnostic.lines());
         let reports = lines.iter().filter(|line| line.starts_with("error") || line.starts_with("warning")).count();
         let place = lines.iter().find(|line| line.trim_start().starts_with("-->"));

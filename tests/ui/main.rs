@@ -4,7 +4,7 @@
 //! expected, with a part of the message. Its twin in `ui-tests/pass` differs only by the fix.
 //!
 //! The whole messages are compared with their snapshots on the compiler that `ui-tests/compiler.txt` names. Any other
-//! words its part differently, so there the messages are made afresh, and only have to teach.
+//! words its part differently, so there each case only has to fail with the message after its mark.
 //!
 //! To write the snapshots and the messages in `docs/mistakes.md` again: `TRYBUILD=overwrite cargo test --test ui`
 
@@ -33,17 +33,19 @@ fn each_mistake_gives_one_error_that_teaches() {
     if overwrites {
         fs::write(recorded.join("compiler.txt"), &own).unwrap();
     }
-    let fresh = if read(recorded.join("compiler.txt")) == own {
+    let fresh = (read(recorded.join("compiler.txt")) != own).then(|| compile_copies(recorded));
+    if fresh.is_none() {
         compile(recorded);
-        recorded.to_owned()
-    } else {
-        compile_copies(recorded)
-    };
-    let faults = Vec::from_iter(twins::NAMES.iter().flat_map(|name| Case::load(&fresh, name).faults()));
+    }
+    let cases = Vec::from_iter(twins::NAMES.iter().map(|name| Case::load(recorded, name)));
+    let mut faults = Vec::from_iter(cases.iter().flat_map(Case::faults));
+    faults.extend(
+        fresh.iter().flat_map(|folder| twins::NAMES.iter().filter_map(|name| Case::load(folder, name).silence())),
+    );
 
     let page = read(CATALOGUE);
     let (written, generated) = page.split_once(GENERATED).expect("the catalogue marks its generated part");
-    let entries = String::from_iter(twins::NAMES.iter().map(|name| Case::load(recorded, name).entry()));
+    let entries = String::from_iter(cases.iter().map(Case::entry));
     if overwrites {
         fs::write(CATALOGUE, format!("{written}{GENERATED}{entries}")).unwrap();
     } else {
