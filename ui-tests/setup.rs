@@ -11,7 +11,7 @@ use slotgrad::{
 axes!(Batch, Pixel, Hidden, Class, Query, Key, Height, Width, Channel, One);
 
 /// A classifier's graph, with its logits, its loss and a batch.
-#[allow(dead_code)]
+#[allow(dead_code, clippy::type_complexity)]
 fn classifier() -> Result<(Graph, Output<(Batch, Class)>, Output, Feed<'static>)> {
     let g = GraphBuilder::new();
     let (images, x) = g.input("images", (Batch.of(1), Pixel.of(2)));
@@ -22,7 +22,7 @@ fn classifier() -> Result<(Graph, Output<(Batch, Class)>, Output, Feed<'static>)
 }
 
 /// A session that trains the classifier, with its logits and a batch.
-#[allow(dead_code)]
+#[allow(dead_code, clippy::type_complexity)]
 fn training() -> Result<(Session, Output<(Batch, Class)>, Feed<'static>)> {
     let (graph, logits, loss, feed) = classifier()?;
     Ok((Session::builder(graph).loss(loss).optimizer(Sgd::new(0.1)).build()?, logits, feed))

@@ -24,7 +24,9 @@ fn assert_reported<T: Debug>(result: Result<T>, line: u32, kind: ErrorKind, caus
     assert_catalogued(&error);
 }
 
-fn batch(g: &GraphBuilder) -> (Tensor<'_, (Batch, Pixel)>, Tensor<'_, (Batch,), i64>) {
+type Labels<'g> = Tensor<'g, (Batch,), i64>;
+
+fn batch(g: &GraphBuilder) -> (Tensor<'_, (Batch, Pixel)>, Labels<'_>) {
     (g.input("x", (Batch.up_to(4), Pixel.of(6))).1, g.index_input("labels", (Batch.up_to(4),)).1)
 }
 
