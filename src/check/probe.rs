@@ -103,13 +103,14 @@ impl<'a, 'f> Probe<'a, 'f> {
         let mut subjects = Vec::new();
         for (index, source) in data.sources.iter().enumerate().filter(|(_, source)| reached[source.value]) {
             let (name, entry, largest) = (source.name.clone(), entry_of(self.feed, index), data.type_of(source));
-            let (values, gradient) = match (&source.kind, entry.map(|entry| self.feed.entries[entry])) {
-                (SourceKind::Weight(_), _) => (self.repeated.weights().get(&name)?, step.gradient(&name)?),
-                (_, Some((key, bytes))) if largest.element() == ElementType::F32 => {
-                    (bytemuck::pod_collect_to_vec(bytes), step.input_gradient(Input::<f32>::new(key))?)
-                }
-                _ => continue,
-            };
+            let (values, gradient) =
+                match (&source.kind, entry.and_then(|entry| self.feed.entries.iter().nth(entry).copied())) {
+                    (SourceKind::Weight(_), _) => (self.repeated.weights().get(&name)?, step.gradient(&name)?),
+                    (_, Some((key, bytes))) if largest.element() == ElementType::F32 => {
+                        (bytemuck::pod_collect_to_vec(bytes), step.input_gradient(Input::<f32>::new(key))?)
+                    }
+                    _ => continue,
+                };
             let sizes = source.sizes.iter().zip(largest.sizes()).map(|(size, largest)| match size {
                 SizeRef::Variable(variable) => variables[*variable],
                 _ => largest,

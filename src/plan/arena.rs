@@ -24,6 +24,9 @@ pub(super) struct Block {
 /// The offset of each block, and the size of the arena.
 pub(super) type Packing = (Vec<usize>, usize);
 
+/// The blocks with the greatest are placed first.
+type Priority = fn(&Block) -> (usize, usize);
+
 /// The largest sum of blocks that are live together.
 pub(super) fn lower_bound(blocks: &[Block]) -> usize {
     let (mut live, mut peak) = (0, 0);
@@ -55,7 +58,7 @@ pub(super) fn pack(blocks: &[Block]) -> Packing {
         Vec::from_iter(blocks.iter().map(|block| Block { first: !block.last, last: !block.first, ..*block }));
     let mut best = std::cmp::min_by_key(sweep(blocks), sweep(&mirrored), |packing| packing.1);
     let attempts = (COMPARISONS / (blocks.len() * blocks.len() / 2 + 1)).min(MOST_ATTEMPTS);
-    let priorities: [fn(&Block) -> (usize, usize); 3] = [
+    let priorities: [Priority; 3] = [
         |block| (block.bytes, block.last - block.first),
         |block| (block.last - block.first, block.bytes),
         |block| (block.bytes.saturating_mul(block.last - block.first + 1), block.bytes),

@@ -22,8 +22,26 @@ pub struct Feed<'f> {
 #[derive(Clone, Debug, Default)]
 pub struct Seeds<'f>(pub(super) Entries<'f>);
 
-/// Up to eight take no allocation.
-pub(crate) type Entries<'f> = SmallVec<[(Key, &'f [u8]); 8]>;
+/// The first eight take no allocation. A `SmallVec` would do, but for being invariant in the lifetime, which would
+/// keep a function from adding data of its own to a feed that it was given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Entries<'f> {
+    first: [Option<(Key, &'f [u8])>; 8],
+    more: Vec<(Key, &'f [u8])>,
+}
+
+impl<'f> Entries<'f> {
+    fn push(&mut self, entry: (Key, &'f [u8])) {
+        match self.first.iter_mut().find(|place| place.is_none()) {
+            Some(place) => *place = Some(entry),
+            None => self.more.push(entry),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Key, &'f [u8])> {
+        self.first.iter().map_while(Option::as_ref).chain(&self.more)
+    }
+}
 
 /// The type `E` itself. It is a trait so that data of another type gets a message of its own.
 #[diagnostic::on_unimplemented(
@@ -58,8 +76,10 @@ impl<'f> Feed<'f> {
 
     /// This feed with other data in one of its entries, if one is named.
     pub(crate) fn replacing<'a>(&'a self, entry: Option<usize>, bytes: &'a [u8]) -> Feed<'a> {
-        let mut entries: Entries<'a> = self.entries.iter().map(|&(key, bytes)| (key, bytes)).collect();
-        entry.into_iter().for_each(|entry| entries[entry].1 = bytes);
+        let mut entries = Entries::default();
+        for (position, &(key, own)) in self.entries.iter().enumerate() {
+            entries.push((key, if entry == Some(position) { bytes } else { own }));
+        }
         Feed { entries, sizes: self.sizes.clone() }
     }
 
@@ -73,7 +93,7 @@ impl<'f> Feed<'f> {
     ) -> Result<()> {
         available.clear();
         available.extend(graph.sources.iter().map(|source| !matches!(source.kind, SourceKind::Input)));
-        for (key, _) in &self.entries {
+        for (key, _) in self.entries.iter() {
             let index = key.within(graph, "input")?;
             let name = &graph.sources[index].name;
             ensure!(!std::mem::replace(&mut available[index], true), Feed, "the input `{name}` is fed twice: keep one");

@@ -2,6 +2,7 @@
 
 use slotgrad::ErrorKind;
 use slotgrad::prelude::*;
+use slotgrad::session::phase::Inference;
 
 use crate::common::*;
 
@@ -218,4 +219,19 @@ fn a_gradient_session_needs_a_seed_of_the_right_length_for_each_output() {
     let expected = training.forward(&feed).unwrap().backward().unwrap().gradient("body.weight").unwrap();
     assert_close(&step.gradient("body.weight").unwrap(), &expected, 1e-6, "the two kinds of session");
     assert_eq!(step.input_gradient(model.features).unwrap().len(), 4 * FEATURES);
+}
+
+#[test]
+fn a_feed_takes_many_inputs_and_data_that_lives_less_long() {
+    fn sum_with(feed: Feed<'_>, last: Input, session: &mut Session<Inference>, sum: Output) -> f32 {
+        let local = vec![100.0];
+        session.predict(&feed.with(last, &local), sum).unwrap()[0]
+    }
+
+    let g = GraphBuilder::new();
+    let (keys, terms): (Vec<_>, Vec<_>) = (0..11).map(|index| g.input(format!("x{index}"), ())).unzip();
+    let sum = terms.into_iter().reduce(|sum, term| sum + term).unwrap().output();
+    let mut session = Session::inference(g.build().unwrap()).build().unwrap();
+    let feed = keys[..10].iter().fold(Feed::new(), |feed, &key| feed.with(key, &[1.0]));
+    assert_eq!(sum_with(feed, keys[10], &mut session, sum), 110.0);
 }
