@@ -41,6 +41,12 @@ struct Rung {
     rounding: f64,
 }
 
+impl Rung {
+    fn central(&self) -> f64 {
+        (self.left + self.right) / 2.0
+    }
+}
+
 /// Whether the slope at `value` is within `allowed` of `claimed`. `change` runs forward with the element moved.
 pub(super) fn judge(
     value: f32,
@@ -58,14 +64,14 @@ pub(super) fn judge(
     };
     let is_near = |slope: f64, margin: f64| claimed.is_finite() && (slope - claimed).abs() <= allowed + margin;
     let usual = rung(USUAL)?;
-    if is_near((usual.left + usual.right) / 2.0, 0.0) {
+    if is_near(usual.central(), 0.0) {
         return Ok(Verdict::Agrees);
     }
 
     let rungs = LADDER.map(rung).collect::<Result<Vec<_>>>()?;
     let left = estimates(&rungs, |rung| rung.left, 2.0);
     let right = estimates(&rungs, |rung| rung.right, 2.0);
-    let central = estimates(&rungs, |rung| (rung.left + rung.right) / 2.0, 4.0);
+    let central = estimates(&rungs, Rung::central, 4.0);
     let all = [&left[..], &right, &central].concat();
     if all.iter().any(|estimate| estimate.doubt <= allowed && is_near(estimate.slope, estimate.doubt)) {
         return Ok(Verdict::Agrees);
@@ -76,18 +82,33 @@ pub(super) fn judge(
     // Short steps may be too noisy to show a kink close by. The central slope is then wrong, but one side's is right.
     let fits_a_side =
         [&left, &right].into_iter().filter_map(|side| surest(side)).any(|side| is_near(side.slope, 2.0 * side.doubt));
-    Ok(match surest(&all) {
-        Some(best) if claimed.is_nan() || !(is_kink || fits_a_side || is_near(best.slope, 4.0 * best.doubt)) => {
-            Verdict::Differs(best.slope)
-        }
-        _ => Verdict::Undecided,
-    })
+    let Some(best) = surest(&all) else { return Ok(Verdict::Undecided) };
+    let is_excused = is_kink || fits_a_side || is_near(best.slope, 4.0 * best.doubt);
+    let is_refuted = !is_excused && holds_up_close(&rungs, best.slope, claimed);
+    Ok(if is_refuted || claimed.is_nan() { Verdict::Differs(best.slope) } else { Verdict::Undecided })
+}
+
+/// Whether the shortest steps that can tell `slope` from `claimed` side with `slope`. In a deep network, long steps
+/// cross many kinks, and can agree with each other on an average that is not the slope at the value itself.
+fn holds_up_close(rungs: &[Rung], slope: f64, claimed: f64) -> bool {
+    let (gap, rounding) = ((slope - claimed).abs(), rounding(rungs));
+    let telling = |rung: &&Rung| rounding / rung.step < gap / 4.0;
+    let shortest = Vec::from_iter(rungs.iter().rev().filter(telling).take(3));
+    // One kink nearby moves the slope on its own side only.
+    let is_straight = |rung: &Rung| [rung.left, rung.right].iter().all(|side| (side - slope).abs() < gap / 3.0);
+    shortest.len() == 3
+        && shortest[..2].iter().all(|rung| is_straight(rung))
+        && shortest.iter().all(|rung| (rung.central() - slope).abs() < gap / 4.0)
+}
+
+/// A short step may move no output at all. Its slope of exactly 0 is no surer than the others.
+fn rounding(rungs: &[Rung]) -> f64 {
+    rungs.iter().map(|rung| rung.rounding).fold(0.0, f64::max)
 }
 
 /// Richardson's extrapolation of a difference whose error shrinks `gain` times when the step is halved.
 fn estimates(rungs: &[Rung], difference: fn(&Rung) -> f64, gain: f64) -> Vec<Estimate> {
-    // A short step may move no output at all. Its slope of exactly 0 is no surer than the others.
-    let rounding = rungs.iter().map(|rung| rung.rounding).fold(0.0, f64::max);
+    let rounding = rounding(rungs);
     let extrapolate = |pair: &[Rung]| (gain * difference(&pair[1]) - difference(&pair[0])) / (gain - 1.0);
     let estimate = |four: &[Rung]| {
         let [longer, slope, shorter] = [0, 1, 2].map(|first| extrapolate(&four[first..]));

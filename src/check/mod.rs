@@ -12,7 +12,9 @@
 //! of an output or a gradient unwritten, or that overwrites a gradient to which it should add.
 //!
 //! Finite differences see every path from a tensor to an output. They therefore disagree with backward, rightly, about
-//! a tensor that reaches the outputs both directly and through `detach`.
+//! a tensor that reaches the outputs both directly and through `detach`. And in a network with tens of thousands of
+//! ReLUs, kinks lie closer together than `f32` can resolve, so many elements stay undecided and now and then a right
+//! one is reported. Check such a network's operators, or a small copy of it.
 
 mod differences;
 mod operand;
