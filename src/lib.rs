@@ -51,7 +51,7 @@ pub mod prelude {
     pub use crate::{
         Device, Dim, Feed, Graph, GraphBuilder, Init, Input, Output, Result, Seeds, Session, Tensor, Weights, axes,
         axis::EndsWith,
-        ops::{Attend, Classes, Dense, Filters, Norm, Window},
+        ops::{Attend, Classes, Dense, Filters, MultiHead, Norm, Recurrence, RunningNorm, Window},
         optim::{Adagrad, Adam, AdamW, RmsProp, Schedule, Sgd},
     };
 }

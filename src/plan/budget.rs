@@ -65,7 +65,7 @@ pub(super) fn fit(program: &Program<'_>, unchanged: Plan, budget: Budget, cpu: &
     bail!(
         Memory,
         "a step does not fit in the memory budget of {given} bytes ({} MiB): the least that it can is {least} bytes ({} MiB), \
-         so raise the budget or accumulate smaller batches",
+         so raise the budget or use smaller batches, fewer threads or a smaller model",
         mib(given),
         mib(least)
     )

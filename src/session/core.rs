@@ -131,7 +131,8 @@ impl Core {
             self.version = self.runner.version(&weights);
         }
         let stream = Stream::new(self.runner.settings.seed).fork(TRAINING_STREAM).fork(self.step).fork(batch);
-        self.moment = Moment { step: self.step, stream, accumulate: batch > 0, audit: self.audit };
+        let accumulate = self.trainer.as_ref().is_some_and(|trainer| trainer.tally.has_weight());
+        self.moment = Moment { step: self.step, stream, accumulate, audit: self.audit };
         self.check_version(&weights)?;
         self.runner.run_on(&weights, self.runner.plan().forward.clone(), feed, Given::Seeds(&[]), self.moment)
     }
@@ -161,14 +162,15 @@ impl Core {
 
     /// Counts the latest micro-batch, and returns the seed of its backward.
     fn seed(&mut self) -> Result<f32> {
-        let loss = self.loss()?;
+        let denominator = self.trainer().denominator;
+        let denominator = denominator.read(&self.runner);
+        // The mean of no samples may be NaN, but it has no weight.
+        let loss = if denominator == Some(0.0) { 0.0 } else { self.loss()? };
         ensure!(
             loss.is_finite(),
             NonFinite,
             "the loss is {loss}, so the step is discarded: check the data, or lower the learning rate"
         );
-        let denominator = self.trainer().denominator;
-        let denominator = denominator.read(&self.runner);
         Ok(self.trainer().tally.add(loss, denominator))
     }
 

@@ -115,6 +115,11 @@ impl Tally {
         if weight == self.first { 1.0 } else { (weight / self.first) as f32 }
     }
 
+    /// Whether a micro-batch so far counts. Until one does, each replaces the gradients of the one before.
+    pub fn has_weight(&self) -> bool {
+        self.first != 0.0
+    }
+
     /// What the summed gradients must be multiplied by.
     pub fn scale(&self) -> f32 {
         self.total.filter(|&total| total != 0.0).map_or(1.0, |total| (self.first / total) as f32)

@@ -161,7 +161,8 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
         self.with(|options| options.seed = seed)
     }
 
-    /// Shares each weight and state that `weights` has by name, and adds the others to it.
+    /// Shares each weight and state that `weights` has by name, and adds the others to it. For an inference
+    /// session, a weight that a filled store lacks is an error.
     pub fn weights(self, weights: &Weights) -> Self {
         self.with(|options| options.weights = weights.clone())
     }

@@ -176,7 +176,8 @@ impl Runner {
         }
         device.resize(&mut self.arena, self.cache.current().plan.arena_bytes, "the arena")?;
         if self.links.is_empty() {
-            self.links = self.weights.link(graph, device, self.settings.seed)?;
+            let learns = !matches!(self.settings.objective, Objective::None);
+            self.links = self.weights.link(graph, device, self.settings.seed, learns)?;
         }
         Ok(())
     }

@@ -133,12 +133,9 @@ impl Trainer {
     /// Sets the rates, the scale and the clipping for the update after `step` others.
     pub fn prepare_update(&mut self, step: u64) -> Result<()> {
         let Clipping { max_norm, limit } = self.clipping;
-        ensure!(
-            max_norm >= 0.0 && limit >= 0.0,
-            Setting,
-            "gradients cannot be clipped to {}: give a positive bound",
-            max_norm.min(limit)
-        );
+        for bound in [max_norm, limit] {
+            ensure!(bound >= 0.0, Setting, "gradients cannot be clipped to {bound}: give a bound of 0 or more");
+        }
         self.controls.set(self.tally.scale(), max_norm, limit);
         let factor = self.schedule.factor(step);
         for (rate, group) in self.controls.rates().iter_mut().zip(&self.groups) {

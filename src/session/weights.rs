@@ -12,7 +12,7 @@ use crate::device::Buffer;
 use crate::error::{bail, ensure, listed};
 use crate::graph::{GraphData, SourceKind};
 use crate::task::{Store, TensorType};
-use crate::{Device, ElementType, Init, Result};
+use crate::{Device, ElementType, Error, ErrorKind, Init, Result};
 
 /// The weights and states of a model, by name, in PyTorch's layouts.
 ///
@@ -76,8 +76,14 @@ impl Weights {
     }
 
     /// Finds or makes the entry of each weight and state of `graph`, and returns their positions by source. If that
-    /// fails, the store is as it was.
-    pub(super) fn link(&self, graph: &GraphData, device: &Device, seed: u64) -> Result<Vec<Option<usize>>> {
+    /// fails, the store is as it was. A session that does not `learn` may add weights only to an empty store.
+    pub(super) fn link(
+        &self,
+        graph: &GraphData,
+        device: &Device,
+        seed: u64,
+        learns: bool,
+    ) -> Result<Vec<Option<usize>>> {
         let mut table = self.write();
         let (mut links, mut new) = (vec![None; graph.sources.len()], Vec::new());
         for (source, link) in graph.sources.iter().zip(&mut links) {
@@ -88,9 +94,15 @@ impl Weights {
                     let has = &table.entries[position].tensor;
                     if (has.element(), has.sizes()) != (tensor.element(), tensor.sizes()) {
                         let message = format!("`{name}` is {tensor} here, but {has} in the shared weights: rename one");
-                        return Err(crate::Error::new(crate::ErrorKind::Size, message).at(&source.origin));
+                        return Err(Error::new(ErrorKind::Size, message).at(&source.origin));
                     }
                     position
+                }
+                None if !learns && matches!(source.kind, SourceKind::Weight(_)) && !table.entries.is_empty() => {
+                    let known = listed(table.entries.iter().map(|entry| &entry.name));
+                    let message =
+                        format!("the shared weights lack `{name}`, so it would stay random: they have {known}");
+                    return Err(Error::new(ErrorKind::Name, message).at(&source.origin));
                 }
                 None => {
                     let buffer = initialised(device, name, tensor, init, seed)?;

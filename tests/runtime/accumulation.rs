@@ -84,3 +84,22 @@ fn a_penalty_counts_once() {
     });
     assert_equals_one_batch(&penalised, 0);
 }
+
+#[test]
+fn empty_micro_batches_count_for_nothing_wherever_they_come() {
+    let model = Classifier::with_loss(|logits, _| {
+        let extra = logits.graph().weight("extra", [3], Init::constant(0.5));
+        (logits * logits).mean_all() + (extra * extra).sum_all()
+    });
+    let features = noise(3, 2 * FEATURES);
+    let (full, empty) = (model.feed(&features, &[0, 1]), model.feed(&[], &[]));
+    let [expected, found] = [&[&full][..], &[&empty, &full, &empty]].map(|feeds| {
+        let mut session = model.training(Sgd::new(0.5)).build().unwrap();
+        let mut step = session.forward(feeds[0]).unwrap().backward().unwrap();
+        for feed in &feeds[1..] {
+            step = step.accumulate(feed).unwrap().backward().unwrap();
+        }
+        (step.update().unwrap().loss().unwrap(), snapshot(session.weights()))
+    });
+    assert_eq!(found, expected);
+}

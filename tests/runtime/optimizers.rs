@@ -47,7 +47,7 @@ fn clipping_by_norm_and_by_value() {
     assert_close(&clipped(1.0, 9.0).unwrap(), &[-0.6, 0.8], 1e-6, "by norm");
     assert_close(&clipped(9.0, 3.5).unwrap(), &[-3.0, 3.5], 1e-6, "by value");
     assert_close(&clipped(1.0, 0.7).unwrap(), &[-0.6, 0.7], 1e-6, "by both");
-    assert_fails(clipped(f32::NAN, 1.0), ErrorKind::Setting, &["clipped"]);
+    assert_fails(clipped(f32::NAN, 1.0), ErrorKind::Setting, &["clipped to NaN"]);
     assert_fails(clipped(1.0, -1.0), ErrorKind::Setting, &["clipped"]);
 }
 

@@ -120,11 +120,19 @@ fn sessions_share_weights_and_notice_a_change_in_the_middle_of_a_step() {
     g.weight("fresh", [1], Init::zeros()).output();
     g.weight("head.bias", [4], Init::zeros()).output();
     assert_fails(
-        Session::inference(g.build().unwrap()).weights(first.weights()).build(),
+        Session::gradient(g.build().unwrap()).weights(first.weights()).build(),
         ErrorKind::Size,
         &["`head.bias`"],
     );
     assert_eq!(first.weights().names().len(), 4);
+}
+
+#[test]
+fn an_inference_session_refuses_to_serve_a_weight_that_the_shared_ones_lack() {
+    let (trained, g) = (Classifier::new().training(Sgd::new(0.1)).build().unwrap(), GraphBuilder::new());
+    g.weight("haed.bias", [3], Init::zeros()).output();
+    let server = Session::inference(g.build().unwrap()).weights(trained.weights()).build();
+    assert_fails(server, ErrorKind::Name, &["sessions.rs", "lack `haed.bias`", "`head.bias`"]);
 }
 
 #[test]
