@@ -26,7 +26,7 @@ use probe::Probe;
 use slotgrad_kernels::random::Stream;
 
 use crate::error::{bail, ensure};
-use crate::task::tensor_type::coordinates;
+use crate::task::layout::Layout;
 use crate::task::{DynOperator, Mode};
 use crate::{Device, Feed, Graph, Result, Weights};
 
@@ -158,7 +158,7 @@ impl Checker {
                         "the gradient of `{}{:?}` is wrong: backward gives {claimed}, but finite differences give {} \
                          (where it holds {value}, on the {device:?}); it is read by {}",
                         subject.name,
-                        coordinates(position, &subject.sizes),
+                        Layout::row_major(&subject.sizes).coordinates(position),
                         slope as f32,
                         subject.readers
                     ),

@@ -11,7 +11,7 @@ use crate::graph::keys::Key;
 use crate::graph::{SizeRef, SourceKind};
 use crate::session::Step;
 use crate::session::phase::{AwaitingSeeds, Gradient};
-use crate::task::tensor_type::coordinates;
+use crate::task::layout::Layout;
 use crate::{Device, ElementType, Feed, Graph, Input, Output, Result, Seeds, Session};
 
 pub(super) struct Probe<'a, 'f> {
@@ -74,7 +74,7 @@ impl<'a, 'f> Probe<'a, 'f> {
             let (key, element) = (Key { graph: data.id, index }, data.values[*value].largest.element());
             let Ok((values, sizes)) = read(&step, key, element) else { continue };
             if let Some(position) = values.iter().position(|value| value.is_nan()) {
-                let place = coordinates(position, &sizes);
+                let place = Layout::row_major(&sizes).coordinates(position);
                 bail!(NonFinite, "the output `{name}{place:?}` is NaN: check at values for which it is defined");
             }
             // Away from 0, so that every element counts.

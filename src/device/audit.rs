@@ -6,7 +6,6 @@ use crate::error::bail;
 use crate::plan::Work;
 use crate::task::erased::Pass;
 use crate::task::frame::{Access, Memory, Operand, Part};
-use crate::task::layout::Layout;
 use crate::task::{ElementType, Role, Signature, Slot};
 
 /// A NaN that no arithmetic makes. As two `bf16` or `f16` it is NaN too, and as an index it is out of range.
@@ -34,7 +33,7 @@ pub(super) fn run(runner: &mut TaskRunner<'_>, memory: &mut Memory<'_>, signatur
     runner.run(memory, |part| is_first_write(part, false))?;
     for (slot, element, part) in outputs {
         if let Some(at) = first_poisoned(memory.read(part.region), element) {
-            let (name, at) = (slot.name(), coordinates(at, &part.layout));
+            let (name, at) = (slot.name(), part.layout.coordinates(at));
             bail!(
                 Kernel,
                 "forward leaves `{name}{at:?}` unwritten: after `overwrite()`, set each element before reading it"
@@ -54,7 +53,7 @@ fn backward(runner: &mut TaskRunner<'_>, memory: &mut Memory<'_>, gradients: &[(
     let mut terms = Vec::new();
     for (slot, part) in gradients {
         if let Some(at) = first_poisoned(memory.read(part.region), ElementType::F32) {
-            let (name, at) = (slot.name(), coordinates(at, &part.layout));
+            let (name, at) = (slot.name(), part.layout.coordinates(at));
             bail!(
                 Kernel,
                 "backward leaves the gradient of `{name}{at:?}` unwritten: with `Store::Overwrite`, set every element"
@@ -69,7 +68,7 @@ fn backward(runner: &mut TaskRunner<'_>, memory: &mut Memory<'_>, gradients: &[(
     for (((slot, part), (term, start)), before) in gradients.iter().zip(terms).zip(before) {
         let sums = floats(memory, part);
         if let Some(at) = sums.iter().zip(&term).position(|(sum, term)| (sum - (start + term)).abs() > 1e-3 * start) {
-            let (name, place, got, term) = (slot.name(), coordinates(at, &part.layout), sums[at], term[at]);
+            let (name, place, got, term) = (slot.name(), part.layout.coordinates(at), sums[at], term[at]);
             bail!(
                 Kernel,
                 "backward must add to the gradient of `{name}`, but overwrites it: `{name}{place:?}` held {start} and should \
@@ -89,9 +88,4 @@ fn first_poisoned(bytes: &[u8], element: ElementType) -> Option<usize> {
         value.iter().all(|byte| POISON.contains(byte)) && (value.len() == 1 || value[..2] == POISON[..2])
     };
     bytes.chunks(element.bytes()).position(is_poison).filter(|_| element != ElementType::U8)
-}
-
-/// The coordinates of the element at `offset` of a dense layout.
-fn coordinates(offset: usize, layout: &Layout) -> Vec<usize> {
-    layout.sizes.iter().zip(&layout.strides).map(|(&size, &stride)| offset / stride.max(1) % size.max(1)).collect()
 }

@@ -104,6 +104,11 @@ impl Layout {
         (0..self.sizes.len()).map(|axis| if moves(&axis) { moving.pop().unwrap_or(axis) } else { axis }).collect()
     }
 
+    /// The coordinates of the element at `offset` of a dense layout.
+    pub fn coordinates(&self, offset: usize) -> Vec<usize> {
+        self.sizes.iter().zip(&self.strides).map(|(&size, &stride)| offset / stride.max(1) % size.max(1)).collect()
+    }
+
     /// Whether there are no gaps and no repeats.
     pub fn is_dense(&self) -> bool {
         self.coincides(&Self::dense(&self.sizes, &self.order()))

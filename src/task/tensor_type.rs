@@ -133,12 +133,3 @@ impl fmt::Display for Axes<'_> {
         write!(f, "({})", self.0.iter().map(Extent::to_string).collect::<Vec<_>>().join(", "))
     }
 }
-
-/// The coordinates of the element at `position` of a row-major tensor.
-pub(crate) fn coordinates(mut position: usize, sizes: &[usize]) -> Vec<usize> {
-    let mut coordinates = vec![0; sizes.len()];
-    for (coordinate, &size) in coordinates.iter_mut().zip(sizes).rev() {
-        (*coordinate, position) = (position % size.max(1), position / size.max(1));
-    }
-    coordinates
-}
