@@ -19,6 +19,7 @@ PEERS = {
     "torch-eager": ("torch_step.py", "eager"),
     "torch-compile": ("torch_step.py", "compile"),
     "jax-jit": ("jax_step.py", "jit"),
+    "onnxruntime": ("onnx_step.py", "run"),
 }
 AVX2 = {
     "SLOTGRAD_ISA": "avx2",

@@ -1,5 +1,7 @@
 //! Continues a text, or answers a question, with a pretrained language model.
 
+#[path = "common/compression.rs"]
+mod compression;
 #[path = "common/device.rs"]
 mod device;
 
@@ -16,12 +18,15 @@ use slotgrad::prelude::*;
 /// Continues a text with a pretrained language model. A T5 takes the prompt as its source.
 #[derive(Parser)]
 struct Options {
-    /// A model on the Hugging Face hub, or its folder
+    /// A model on the Hugging Face hub, its folder, or a GGUF file
     #[arg(long, value_name = "NAME", default_value = "HuggingFaceTB/SmolLM2-135M")]
     model: String,
     /// A folder with LoRA adapters for that model
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
+    /// Rounds the weights to this type, or to so many bits
+    #[arg(long, value_enum)]
+    compress: Option<compression::Width>,
     /// What the text starts with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
@@ -67,7 +72,8 @@ fn main() -> Result<()> {
 
     let adapter = options.adapter.as_ref().map(Lora::open).transpose()?;
     let builder = adapter.iter().fold(model.language_model()?, |builder, lora| builder.lora(lora));
-    let session = builder.device(options.device.device(options.threads)?).build()?;
+    let session =
+        compression::apply(builder, options.compress).device(options.device.device(options.threads)?).build()?;
     let mut generator = model.generator(&session)?.seed(options.seed);
     generator = options.temperature.into_iter().fold(generator, |own, temperature| own.temperature(temperature));
     generator = options.top_k.into_iter().fold(generator, |own, k| own.top_k(k));

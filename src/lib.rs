@@ -56,7 +56,7 @@ pub use graph::{Graph, Init, Input, Output, Registry};
 pub use half::{bf16, f16};
 pub use lora::Lora;
 #[doc(inline)]
-pub use session::{Feed, Seeds, Session};
+pub use session::{Compression, Feed, Seeds, Session};
 #[doc = include_str!("../docs/custom-operators.md")]
 pub use slotgrad_macros::operator;
 pub use task::element::{Element, ElementType, Float, Integer, Number, SameElement};
@@ -102,13 +102,13 @@ mod manual {
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        Device, Dim, Feed, Graph, GraphBuilder, Init, Input, Lora, Output, Result, Seeds, Session, Tensor, Weights,
-        axes,
+        Compression, Device, Dim, Feed, Graph, GraphBuilder, Init, Input, Lora, Output, Result, Seeds, Session, Tensor,
+        Weights, axes,
         axis::EndsWith,
         distributed::Parallel,
         lint::Lint,
         ops::{Attend, Cache, Classes, Dense, Filters, MultiHead, Norm, Recurrence, RunningNorm, Window},
-        optim::{Adagrad, Adam, AdamW, RmsProp, Schedule, Sgd},
+        optim::{Adagrad, Adam, AdamW, LazyAdam, RmsProp, Schedule, Sgd},
         session::phase::{Inference, Training},
     };
     #[doc(hidden)]

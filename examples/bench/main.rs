@@ -10,11 +10,12 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use clap::{Parser, ValueEnum};
 use slotgrad::distributed::Ranks;
 use slotgrad::prelude::*;
-use slotgrad::session::Report;
+use slotgrad::session::Iterations;
 use slotgrad::{Error, ErrorKind};
 use workloads::{Name, Sample, Workload};
 
-type Step<'a> = Box<dyn FnMut(&Sample) -> Result<Report> + 'a>;
+/// Gives the loss.
+type Step<'a> = Box<dyn FnMut(&Sample) -> Result<f32> + 'a>;
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -34,7 +35,7 @@ struct Options {
     /// Writes the model anew in every step. The memory figures stay those of the static plan
     #[arg(long, conflicts_with = "memory_budget")]
     traced: bool,
-    /// Also prints the memory report
+    /// Also prints the memory report and a profile
     #[arg(long)]
     report: bool,
     /// Keeps the idle session alive at the end
@@ -70,15 +71,19 @@ fn main() -> Result<()> {
     };
     let before = counting::bytes();
     let device = options.device.device(Some(options.threads))?;
-    let mut train: Step<'_> = if options.traced {
-        let (mut session, workload) =
-            (workload.traced_settings().device(device.clone()).precision(precision).build()?, &workload);
-        Box::new(move |sample| workload.traced_step(&mut session, sample))
+    let (workload, predicts) = (&workload, options.workload == Name::Predict);
+    let inference = || workload.inference_settings().device(device.clone()).precision(precision);
+    let mut train: Step<'_> = if predicts {
+        let mut session = inference().build()?;
+        Box::new(move |sample| workload.predict(&mut session, sample))
+    } else if options.traced {
+        let mut session = workload.traced_settings().device(device.clone()).precision(precision).build()?;
+        Box::new(move |sample| workload.traced_step(&mut session, sample)?.loss())
     } else {
-        let (mut session, workload) = (settings(&device).build()?, &workload);
-        Box::new(move |sample| session.forward(&workload.feed(sample))?.backward()?.update())
+        let mut session = settings(&device).build()?;
+        Box::new(move |sample| session.forward(&workload.feed(sample))?.backward()?.update()?.loss())
     };
-    let mut step = |index: usize| train(&batches[(index + world.rank()) % batches.len()])?.loss();
+    let mut step = |index: usize| train(&batches[(index + world.rank()) % batches.len()]);
 
     let first_loss = step(0)?;
     let (first_step, first_step_at) = (started.elapsed(), UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -102,11 +107,18 @@ fn main() -> Result<()> {
         return Ok(());
     }
 
-    let planning = Instant::now();
-    let report = settings(&device).memory_report()?;
+    let (peak_rss_mib, planning) = (peak_rss_mib(), Instant::now());
+    let report = if predicts { inference().memory_report() } else { settings(&device).memory_report() }?;
     let plan_time = planning.elapsed();
     if options.report {
         print!("{report}");
+        drop(train);
+        let (feed, steps) = (workload.feed(&batches[0]), Iterations::new(3));
+        let profile = match predicts {
+            true => inference().build()?.profile(&feed, steps),
+            false => settings(&device).build()?.profile(&feed, steps),
+        };
+        print!("{}", profile?);
     }
     let rounded = |value: f64| (value * 1e4).round() / 1e4;
     let name = |value: Option<clap::builder::PossibleValue>| value.map(|value| value.get_name().to_owned());
@@ -124,7 +136,7 @@ fn main() -> Result<()> {
         "steps": times.len(),
         "first_step_s": rounded(first_step.as_secs_f64()),
         "first_step_at": first_step_at.as_secs_f64(),
-        "peak_rss_mib": peak_rss_mib(),
+        "peak_rss_mib": peak_rss_mib,
         "first_loss": rounded(first_loss.into()),
         "last_loss": rounded(last_loss.into()),
         "parameters": workload.parameter_count(),

@@ -1,20 +1,41 @@
-//! The models of `benchmarks/torch_step.py`, layer for layer.
+//! The workloads of `benchmarks/torch_step.py`: their models, optimizers and data.
+
+#[path = "real.rs"]
+mod real;
+#[path = "small.rs"]
+mod small;
 
 use clap::ValueEnum;
-use slotgrad::ops::Attend;
+use slotgrad::models::ResNet;
+use slotgrad::models::axes::{Batch, Channel, Class, Embed, Height, Seq, Width};
 use slotgrad::prelude::*;
-use slotgrad::session::phase::{Traced, Training};
+use slotgrad::session::phase::{Inference, Traced, Training};
 use slotgrad::session::{Report, SessionBuilder};
 use slotgrad::traced::TracedSession;
 use slotgrad::{Dims, Element};
 
-axes!(Batch, Feature, Class, Channel, Height, Width, Seq, Vocabulary, Embed, Head, Depth);
+axes!(Head, Depth);
 
 type Stream<'g> = Tensor<'g, (Batch, Seq, Embed)>;
 type Images<'g> = Tensor<'g, (Batch, Channel, Height, Width)>;
+/// What a model reads, and its logits.
+type Model<'g> = (Data, Tensor<'g, (Batch, Class)>);
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Name {
+    /// Layers of BERT-base, on a padded batch
+    Bert,
+    /// Layers of GPT-2, with its whole vocabulary
+    Gpt2,
+    Llama,
+    Resnet18,
+    Resnet50,
+    /// Depthwise and squeeze-excite blocks
+    Efficient,
+    /// An embedding table of a million rows
+    Table,
+    /// ResNet-18's prediction for one picture
+    Predict,
     Tiny,
     Mlp,
     Cnn,
@@ -28,8 +49,6 @@ pub enum Name {
     Long,
     /// Depthwise and 7×7 convolutions
     Mobile,
-    /// A large embedding table
-    Table,
     Lstm,
 }
 
@@ -47,6 +66,8 @@ enum Data {
     Values,
     /// With the size of the vocabulary.
     Tokens(usize),
+    /// The same, in texts that fill from a quarter to all of their row, and are padded with 0.
+    Padded(usize),
 }
 
 /// Where a model gets its data: from inputs, or in a trace from a sample.
@@ -82,17 +103,24 @@ pub struct Sample {
 /// What the model reads, its loss, and the number of its classes.
 fn model(name: Name, g: Source<'_>) -> (Data, Tensor<'_, ()>, usize) {
     let (data, logits) = match name {
-        Name::Tiny => mlp(g, 32, 784, &[64]),
-        Name::Mlp => mlp(g, 128, 784, &[512, 256]),
-        Name::Cnn => cnn(g),
-        Name::Resnet => resnet(g),
-        Name::Gpt => gpt(g, 16, 128, 4),
-        Name::Ragged => mlp(g, 100, 301, &[515, 250, 77]),
-        Name::Single => mlp(g, 1, 784, &[512, 256]),
-        Name::Long => gpt(g, 1, 2048, 2),
-        Name::Mobile => mobile(g),
-        Name::Table => table(g),
-        Name::Lstm => lstm(g),
+        Name::Bert => real::bert(g),
+        Name::Gpt2 => real::gpt2(g),
+        Name::Llama => real::llama(g),
+        Name::Resnet18 => real::resnet(g, 16, &ResNet::resnet18()),
+        Name::Resnet50 => real::resnet(g, 8, &ResNet::resnet50()),
+        Name::Efficient => real::efficient(g),
+        Name::Table => real::table(g),
+        Name::Predict => real::resnet(g, 1, &ResNet::resnet18()),
+        Name::Tiny => small::mlp(g, 32, 784, &[64]),
+        Name::Mlp => small::mlp(g, 128, 784, &[512, 256]),
+        Name::Cnn => small::cnn(g),
+        Name::Resnet => small::resnet(g),
+        Name::Gpt => small::gpt(g, 16, 128, 4),
+        Name::Ragged => small::mlp(g, 100, 301, &[515, 250, 77]),
+        Name::Single => small::mlp(g, 1, 784, &[512, 256]),
+        Name::Long => small::gpt(g, 1, 2048, 2),
+        Name::Mobile => small::mobile(g),
+        Name::Lstm => small::lstm(g),
     };
     let labels = g.get("labels", (logits.dim(Batch),), |sample| &sample.labels);
     (data, logits.cross_entropy(Class, labels), logits.size(Class))
@@ -104,8 +132,11 @@ macro_rules! optimized {
         match $name {
             Name::Tiny | Name::Table => $settings.optimizer(Sgd::new(0.01)),
             Name::Mlp | Name::Cnn | Name::Ragged | Name::Single | Name::Lstm => $settings.optimizer(Adam::new(1e-3)),
-            Name::Resnet | Name::Mobile => $settings.optimizer(Sgd::new(0.1).momentum(0.9)),
+            Name::Resnet | Name::Resnet18 | Name::Resnet50 | Name::Mobile | Name::Efficient | Name::Predict => {
+                $settings.optimizer(Sgd::new(0.1).momentum(0.9))
+            }
             Name::Gpt | Name::Long => $settings.optimizer(AdamW::new(1e-3)),
+            Name::Bert | Name::Gpt2 | Name::Llama => $settings.optimizer(AdamW::new(1e-4)),
         }
     };
 }
@@ -125,6 +156,15 @@ impl Workload {
 
     pub fn settings(&self) -> SessionBuilder<Training> {
         optimized!(self.name, Session::builder(self.graph.clone()).loss(self.loss))
+    }
+
+    pub fn inference_settings(&self) -> SessionBuilder<Inference> {
+        Session::inference(self.graph.clone()).seed(0)
+    }
+
+    /// The loss of a prediction, which stands for its logits.
+    pub fn predict(&self, session: &mut Session<Inference>, sample: &Sample) -> Result<f32> {
+        Ok(session.predict(&self.feed(sample), self.loss)?[0])
     }
 
     pub fn traced_settings(&self) -> SessionBuilder<Traced> {
@@ -154,6 +194,9 @@ impl Workload {
             let (values, tokens) = match self.data {
                 Data::Values => (draw(2 * index, sizes[0], Init::normal(0.0, 1.0))?, Vec::new()),
                 Data::Tokens(vocabulary) => (Vec::new(), indices(2 * index, sizes[0], vocabulary)?),
+                Data::Padded(vocabulary) => {
+                    (Vec::new(), padded(indices(2 * index, sizes[0], vocabulary - 1)?, sizes[1]))
+                }
             };
             Ok(Sample { values, tokens, labels: indices(2 * index + 1, sizes[1], self.classes)? })
         };
@@ -167,97 +210,12 @@ impl Workload {
     }
 }
 
-fn mlp<'g>(g: Source<'g>, batch: usize, inputs: usize, widths: &[usize]) -> (Data, Tensor<'g, (Batch, Class)>) {
-    let mut x = g.values((Batch.of(batch), Feature.of(inputs)));
-    for (index, &width) in widths.iter().enumerate() {
-        x = x.linear(format!("fc{index}"), Feature.of(width)).relu();
+/// The lengths of the `texts` rise evenly, so that every batch has the same number of tokens.
+fn padded(mut ids: Vec<i64>, texts: usize) -> Vec<i64> {
+    let longest = ids.len() / texts;
+    for (text, ids) in ids.chunks_mut(longest).enumerate() {
+        let length = longest / 4 + (longest - longest / 4) * text / (texts - 1);
+        ids.iter_mut().enumerate().for_each(|(place, id)| *id = if place < length { *id + 1 } else { 0 });
     }
-    (Data::Values, x.linear("head", Class.of(10)))
-}
-
-/// Channels last, as PyTorch gets them.
-fn images(g: Source<'_>, batch: usize, channels: usize, side: usize) -> (Data, Images<'_>) {
-    let x = g.values((Batch.of(batch), Height.of(side), Width.of(side), Channel.of(channels)));
-    (Data::Values, x.permute((Batch, Channel, Height, Width)))
-}
-
-fn cnn(g: Source<'_>) -> (Data, Tensor<'_, (Batch, Class)>) {
-    let (data, x) = images(g, 64, 1, 28);
-    let (window, pool) = (Window::new((Height, Width), 3).padding(1), Window::new((Height, Width), 2));
-    let x = x.conv2d("conv1", Channel.of(32), window).relu().max_pool2d(pool);
-    let x = x.conv2d("conv2", Channel.of(64), window).relu().max_pool2d(pool);
-    let x = x.flatten((Channel, Height, Width), Feature).linear("fc", Feature.of(128)).relu();
-    (data, x.linear("head", Class.of(10)))
-}
-
-fn normed_conv<'g>(name: &str, x: Images<'g>, channels: usize, size: usize, stride: usize) -> Images<'g> {
-    let window = Window::new((Height, Width), size).stride(stride).padding(size / 2);
-    x.scope(name, |x| {
-        x.conv2d("conv", Filters::new(Channel.of(channels)).bias(false), window).batch_norm("norm", Channel)
-    })
-}
-
-fn residual(x: Images<'_>, channels: usize) -> Images<'_> {
-    let stride = channels / x.size(Channel);
-    let body = normed_conv("second", normed_conv("first", x, channels, 3, stride).relu(), channels, 3, 1);
-    (body + if stride == 1 { x } else { normed_conv("skip", x, channels, 1, stride) }).relu()
-}
-
-fn resnet(g: Source<'_>) -> (Data, Tensor<'_, (Batch, Class)>) {
-    let (data, x) = images(g, 64, 3, 32);
-    let mut x = normed_conv("stem", x, 16, 3, 1).relu();
-    for block in 0..9 {
-        x = x.scope(format!("block{block}"), |x| residual(x, 16 << (block / 3)));
-    }
-    (data, x.mean((Height, Width)).linear("head", Class.of(10)))
-}
-
-fn transformer_block(x: Stream<'_>) -> Stream<'_> {
-    let parts = x.layer_norm("norm1", Embed).linear("qkv", Embed.of(3 * 256)).split(Embed, [256; 3]);
-    let [q, k, v] = parts.map(|part| part.unflatten(Embed, Head.of(4), Depth).permute((Batch, Head, Seq, Depth)));
-    let mixed = q.attention(k, v, Attend::over(Seq).causal(true)).permute((Batch, Seq, Head, Depth));
-    let x = x + mixed.flatten((Head, Depth), Embed).linear("out", Embed.of(256));
-    x + x.layer_norm("norm2", Embed).linear("up", Feature.of(1024)).gelu_tanh().linear("down", Embed.of(256))
-}
-
-fn gpt(g: Source<'_>, batch: usize, context: usize, layers: usize) -> (Data, Tensor<'_, (Batch, Class)>) {
-    let ids = g.tokens((Batch.of(batch), Seq.of(context)));
-    let tokens = ids.embedding("tokens", Vocabulary.of(256), Embed.of(256));
-    let mut x = tokens
-        + g.graph.weight("positions", (Seq.of(context), Embed.of(256)), Init::normal(0.0, 0.02)).broadcast_like(tokens);
-    for block in 0..layers {
-        x = x.scope(format!("block{block}"), transformer_block);
-    }
-    (Data::Tokens(256), x.layer_norm("norm", Embed).linear("head", Class.of(256)).flatten((Batch, Seq), Batch))
-}
-
-fn separable(x: Images<'_>, channels: usize, size: usize, stride: usize) -> Images<'_> {
-    let window = Window::new((Height, Width), size).stride(stride).padding(size / 2);
-    let each_channel = Filters::new(x.dim(Channel)).groups(x.size(Channel)).bias(false);
-    let x = x.conv2d("depthwise", each_channel, window).batch_norm("norm", Channel).relu();
-    normed_conv("pointwise", x, channels, 1, 1).relu()
-}
-
-fn mobile(g: Source<'_>) -> (Data, Tensor<'_, (Batch, Class)>) {
-    let (data, x) = images(g, 16, 3, 96);
-    let mut x = normed_conv("stem", x, 32, 7, 2).relu();
-    let blocks = [(64, 3, 1), (128, 3, 2), (128, 7, 1), (256, 3, 2), (256, 3, 1), (512, 3, 2)];
-    for (block, (channels, size, stride)) in blocks.into_iter().enumerate() {
-        x = x.scope(format!("block{block}"), |x| separable(x, channels, size, stride));
-    }
-    (data, x.mean((Height, Width)).linear("head", Class.of(10)))
-}
-
-fn table(g: Source<'_>) -> (Data, Tensor<'_, (Batch, Class)>) {
-    const ROWS: usize = 200_000;
-    let ids = g.tokens((Batch.of(256), Seq.of(32)));
-    let x = ids.embedding("table", Vocabulary.of(ROWS), Embed.of(64)).mean(Seq);
-    (Data::Tokens(ROWS), x.linear("fc", Feature.of(128)).relu().linear("head", Class.of(10)))
-}
-
-fn lstm(g: Source<'_>) -> (Data, Tensor<'_, (Batch, Class)>) {
-    let ids = g.tokens((Batch.of(32), Seq.of(50)));
-    let x = ids.embedding("tokens", Vocabulary.of(100), Embed.of(128));
-    let (x, ..) = x.lstm("lstm", Seq, Feature.of(256));
-    (Data::Tokens(100), x.dropout(0.2).linear("head", Class.of(100)).flatten((Batch, Seq), Batch))
+    ids
 }

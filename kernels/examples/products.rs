@@ -8,13 +8,17 @@ use std::time::{Duration, Instant};
 
 use slotgrad_kernels::attention::{self, Attention, Strided, StridedTarget};
 use slotgrad_kernels::conv::{Conv, ConvAxis};
-use slotgrad_kernels::linear::Linear;
+use slotgrad_kernels::linear::{Linear, Weight};
 use slotgrad_kernels::matmul::Epilogue;
 use slotgrad_kernels::recurrent::{self, Cell, Recurrent};
-use slotgrad_kernels::{Engine, Isa, Target};
+use slotgrad_kernels::{AnyTarget, BlockType, Engine, Floats, Isa, Precision, Store, Target};
 
 /// Rows, inputs and outputs.
-const LINEAR: [[usize; 3]; 13] = [
+const LINEAR: [[usize; 3]; 17] = [
+    [1024, 768, 3072],
+    [1024, 3072, 768],
+    [256, 768, 50257],
+    [25088, 64, 256],
     [1024, 1024, 1024],
     [2048, 256, 1024],
     [2048, 1024, 256],
@@ -31,7 +35,18 @@ const LINEAR: [[usize; 3]; 13] = [
 ];
 
 /// Batch, side, inputs, outputs, kernel, stride and groups.
-const CONV: [[usize; 7]; 14] = [
+const CONV: [[usize; 7]; 25] = [
+    [16, 56, 64, 64, 3, 1, 1],
+    [16, 14, 256, 256, 3, 1, 1],
+    [16, 56, 64, 128, 3, 2, 1],
+    [16, 14, 256, 512, 3, 2, 1],
+    [16, 28, 512, 1024, 1, 2, 1],
+    [1, 56, 64, 64, 3, 1, 1],
+    [1, 28, 128, 128, 3, 1, 1],
+    [1, 14, 256, 256, 3, 1, 1],
+    [1, 7, 512, 512, 3, 1, 1],
+    [16, 80, 96, 96, 3, 2, 96],
+    [16, 20, 240, 240, 5, 1, 240],
     [64, 28, 1, 32, 3, 1, 1],
     [64, 14, 32, 64, 3, 1, 1],
     [64, 32, 3, 16, 3, 1, 1],
@@ -105,6 +120,33 @@ fn linear(case @ Case { engine, .. }: &Case, [rows, inputs, outputs]: [usize; 3]
     case.measure("dx", work, || layer.input_gradient(engine, y.values(), weight.values(), dx.target()));
     case.measure("dweight", work, || {
         layer.weight_gradient(engine, x.values(), y.values(), Some(dweight.target()), None)
+    });
+}
+
+/// The layer with `bf16` tensors throughout.
+fn narrow(case @ Case { engine, .. }: &Case, [rows, inputs, outputs]: [usize; 3]) {
+    let (engine, layer) = (&engine.with_precision(Precision::Bf16), Linear { rows, inputs, outputs }.rows(None));
+    let [mut x, mut weight, mut y, mut dweight] =
+        [rows * inputs / 2, outputs * inputs, rows * outputs / 2, outputs * inputs].map(Array::new);
+    let ([x, y], work) = ([x.values(), y.values()].map(bytemuck::cast_slice_mut), rows * inputs * outputs);
+    let (values, none) = (Floats::F32(weight.values()), Epilogue::default());
+    let weight = Weight::Stored(values);
+    case.measure("y", work, || {
+        layer.forward(engine, Floats::Bf16(x), weight, none, AnyTarget::Bf16(y, Store::Overwrite))
+    });
+    case.measure("dweight", work, || {
+        layer.weight_gradient(engine, Floats::Bf16(x), Floats::Bf16(y), Some(dweight.target()), None)
+    });
+}
+
+/// One row against a weight of blocks.
+fn blocks(case @ Case { engine, .. }: &Case, kind: BlockType) {
+    let (inputs, outputs) = (2048, 4096);
+    let (bytes, [mut x, mut y]) = (vec![0x21; kind.bytes_of(inputs * outputs)], [inputs, outputs].map(Array::new));
+    let (layer, weight) =
+        (Linear { rows: 1, inputs, outputs }.rows(None), Weight::Stored(Floats::Blocks(kind, &bytes)));
+    case.measure("y", inputs * outputs, || {
+        layer.forward(engine, Floats::F32(x.values()), weight, Epilogue::default(), y.target().into())
     });
 }
 
@@ -190,6 +232,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let duration = Duration::try_from_secs_f64(seconds)?;
     let case = |name| Case { engine: &engine, name, filter: &filter, duration };
     LINEAR.into_iter().for_each(|sizes| linear(&case(format!("linear {sizes:?}")), sizes));
+    [[1024, 768, 3072], [2048, 256, 1024]]
+        .into_iter()
+        .for_each(|sizes| narrow(&case(format!("bf16 {sizes:?}")), sizes));
+    let kinds = [BlockType::Q8_0, BlockType::Q6_K, BlockType::Q5_0, BlockType::Q4_K, BlockType::Q4_0];
+    kinds.into_iter().for_each(|kind| blocks(&case(format!("blocks {kind}")), kind));
     CONV.into_iter().for_each(|sizes| conv(&case(format!("conv {sizes:?}")), sizes));
     ATTENTION.into_iter().for_each(|sizes| attention(&case(format!("attention {sizes:?}")), sizes));
     LSTM.into_iter().for_each(|sizes| lstm(&case(format!("lstm {sizes:?}")), sizes));

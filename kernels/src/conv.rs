@@ -12,7 +12,7 @@ mod tuned;
 
 use crate::extent::assert_dense;
 use crate::matmul::Epilogue;
-use crate::{Engine, Target};
+use crate::{Engine, Packing, Target};
 
 /// One spatial axis. Output `i` and tap `k` meet at input `i · stride + k · dilation − padding`, which counts as zero
 /// outside the input. So any pair of sizes is valid, and a larger output means more padding at the end.
@@ -92,6 +92,41 @@ impl Conv {
         }
     }
 
+    /// What [`Self::pack`] makes of the weight. `None` if forward is no faster for it.
+    pub fn packing(&self, engine: &Engine) -> Option<Packing> {
+        self.assert_valid();
+        if engine.is_reference() { None } else { tuned::packing(engine, self) }
+    }
+
+    /// Puts the weight into the form in which forward reads it. Panics unless there is such a [`packing`](Self::packing).
+    pub fn pack(&self, engine: &Engine, weight: &[f32], packed: &mut [f32]) {
+        assert!(
+            self.packing(engine).is_some_and(|packing| packing.len == packed.len()),
+            "the packed weight does not fit"
+        );
+        assert_dense("weight", weight, &self.weight_sizes());
+        tuned::pack(engine, self, weight, packed);
+    }
+
+    /// [`Self::forward`] with a weight that has been packed in the same form.
+    pub fn forward_packed(
+        &self,
+        engine: &Engine,
+        x: &[f32],
+        packed: &[f32],
+        epilogue: Epilogue,
+        y: Target,
+        scratch: &mut [f32],
+    ) {
+        assert!(
+            self.packing(engine).is_some_and(|packing| packing.len == packed.len()),
+            "the packed weight does not fit"
+        );
+        self.assert_lengths(Some(x), None, y.values);
+        assert_epilogue(epilogue, self.out_channels, y.values);
+        tuned::forward_packed(engine, self, [x, packed], epilogue, y, scratch);
+    }
+
     /// The scratch that [`Self::input_gradient`] needs.
     pub fn input_gradient_scratch(&self, engine: &Engine) -> usize {
         self.assert_valid();
@@ -156,14 +191,18 @@ impl Conv {
         assert!(divides && height.is_valid() && width.is_valid(), "{self:?} is impossible");
     }
 
+    fn weight_sizes(&self) -> [usize; 4] {
+        [self.out_channels, self.in_channels / self.groups, self.height.kernel, self.width.kernel]
+    }
+
     fn assert_lengths(&self, x: Option<&[f32]>, weight: Option<&[f32]>, y: &[f32]) {
         self.assert_valid();
-        let Self { batch, height, width, in_channels, out_channels, groups } = *self;
+        let Self { batch, height, width, in_channels, out_channels, .. } = *self;
         if let Some(x) = x {
             assert_dense("x", x, &[batch, height.input, width.input, in_channels]);
         }
         if let Some(weight) = weight {
-            assert_dense("weight", weight, &[out_channels, in_channels / groups, height.kernel, width.kernel]);
+            assert_dense("weight", weight, &self.weight_sizes());
         }
         assert_dense("y", y, &[batch, height.output, width.output, out_channels]);
     }

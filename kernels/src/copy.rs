@@ -7,7 +7,7 @@ mod tile;
 use std::cmp::Reverse;
 
 use crate::extent::extent;
-use crate::{Engine, Store};
+use crate::{BlockType, Engine, Floats, Store};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,22 +26,29 @@ pub enum Element {
     U8,
     /// A byte that is 0 for false.
     Bool,
+    /// Weights in blocks. They are only read, and only as a whole dense tensor that becomes `F32` or stays as it is.
+    Blocks(BlockType),
 }
 
 impl Element {
-    /// The size of one element.
+    /// The size of one element, which for blocks is rounded to a byte.
     pub const fn bytes(self) -> usize {
         match self {
             Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::Bf16 | Self::F16 => 2,
-            Self::U8 | Self::Bool => 1,
+            Self::U8 | Self::Bool | Self::Blocks(_) => 1,
         }
+    }
+
+    /// The size of so many elements.
+    pub fn bytes_of(self, count: usize) -> usize {
+        if let Self::Blocks(kind) = self { kind.bytes_of(count) } else { count.saturating_mul(self.bytes()) }
     }
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::Bf16 | Self::F16)
+        matches!(self, Self::F32 | Self::Bf16 | Self::F16 | Self::Blocks(_))
     }
 }
 
@@ -102,7 +109,7 @@ impl Transfer {
             assert!(axis.to >= span(&kept[index + 1..], |axis| axis.to), "the destination's axes overlap");
         }
         let spans = [span(&[&kept[..], &summed[..]].concat(), |axis| axis.from), span(&kept, |axis| axis.to)];
-        let extents = [spans[0].saturating_mul(from.0.bytes()), spans[1].saturating_mul(to.0.bytes())];
+        let extents = [from.0.bytes_of(spans[0]), to.0.bytes_of(spans[1])];
 
         let (mut outer, summed) = (merged(kept), merged(summed));
         let columns = outer.pop().unwrap_or(Dimension::UNIT);
@@ -130,11 +137,28 @@ impl Transfer {
         if destination.is_empty() {
             return;
         }
-        if self.summed.is_empty() {
+        if let Element::Blocks(kind) = self.from {
+            self.run_blocks(engine, kind, source, destination, store);
+        } else if self.summed.is_empty() {
             tile::copy(engine, self, source, destination, store);
         } else {
             sum::sum(engine, self, source, destination, store);
         }
+    }
+
+    fn run_blocks(&self, engine: &Engine, kind: BlockType, source: &[u8], destination: &mut [u8], store: Store) {
+        const CHUNK: usize = 1 << 16;
+        let is_dense = self.rows.size == 1 && (self.columns.from, self.columns.to) == (1, 1) && self.summed.is_empty();
+        assert!(
+            is_dense && store == Store::Overwrite && [self.from, Element::F32].contains(&self.to),
+            "blocks are only widened"
+        );
+        if self.to == self.from {
+            return destination.copy_from_slice(source);
+        }
+        engine.parallel_chunks(bytemuck::cast_slice_mut(destination), CHUNK, |chunk, values| {
+            Floats::Blocks(kind, source).widen_on(engine.isa(), chunk * CHUNK, values);
+        });
     }
 }
 

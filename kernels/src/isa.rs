@@ -8,7 +8,7 @@ use std::fmt;
 pub enum Isa {
     /// x86-64 with AVX-512 F, DQ, BW and VL.
     Avx512,
-    /// x86-64 with AVX2 and FMA.
+    /// x86-64 with AVX2, FMA and F16C.
     Avx2,
     /// AArch64.
     Neon,
@@ -43,7 +43,9 @@ impl Isa {
                     && is_x86_feature_detected!("avx512vl")
             }
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+            }
             Self::Neon => cfg!(all(target_arch = "aarch64", target_feature = "neon")),
             other => other == Self::Portable,
         }

@@ -1,5 +1,10 @@
 //! The linear layer, as three matrix products.
 
+mod few;
+mod general;
+
+pub use general::{Rows, Weight};
+
 use crate::extent::assert_dense;
 use crate::matmul::{Epilogue, Matmul, Strides};
 use crate::reduce::sum_rows;

@@ -27,7 +27,7 @@ impl Reduction {
     }
 
     /// The factor by which each item's loss enters the result.
-    fn factor(self, denominator: f64) -> f64 {
+    pub fn factor(self, denominator: f64) -> f64 {
         match self {
             Self::Mean if denominator == 0.0 => 0.0,
             Self::Mean => 1.0 / denominator,
@@ -165,13 +165,32 @@ impl CrossEntropy {
                 assert_lengths!(self.rows * self.classes => probabilities);
                 Ok(self.rows as f64)
             }
-            Truth::Labels(labels) => {
-                assert_lengths!(self.rows => labels);
-                IndexError::check(labels, self.classes, self.ignored)?;
-                let counted = labels.iter().filter(|&&label| Some(label) != self.ignored);
-                Ok(counted.fold(0.0, |sum, &label| sum + f64::from(inputs.weight(label as usize))))
-            }
+            Truth::Labels(labels) => self.total_weight(labels, inputs.weights),
         }
+    }
+
+    /// Checks the labels, and returns the mean's denominator.
+    pub fn total_weight(&self, labels: &[i64], weights: Option<&[f32]>) -> Result<f64, IndexError> {
+        assert_lengths!(self.rows => labels);
+        IndexError::check(labels, self.classes, self.ignored)?;
+        let counted = labels.iter().filter(|&&label| Some(label) != self.ignored);
+        Ok(counted.fold(0.0, |sum, &label| sum + weights.map_or(1.0, |weights| f64::from(weights[label as usize]))))
+    }
+
+    /// Writes the loss of `each` row, and returns their sum, whatever the reduction. If it `differentiates`, the logits of each
+    /// row that is not ignored become the gradient of its loss. Panics on labels that [`Self::total_weight`] refuses.
+    pub fn in_place(
+        &self,
+        engine: &Engine,
+        logits: &mut [f32],
+        (labels, weights): (&[i64], Option<&[f32]>),
+        differentiates: bool,
+        each: &mut [f32],
+    ) -> f64 {
+        assert_lengths!(self.rows * self.classes => logits);
+        assert_lengths!(self.rows => labels, each);
+        assert_lengths!(self.classes => weights);
+        cross_entropy::in_place(engine, self, logits, (labels, weights), differentiates, each)
     }
 
     #[inline]

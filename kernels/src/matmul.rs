@@ -2,8 +2,10 @@
 //!
 //! They take no scratch: operands are packed into the [engine's workspace](Engine::workspace_bytes).
 
+pub(crate) mod blocked;
 pub(crate) mod reference;
 pub(crate) mod tuned;
+pub(crate) mod words;
 
 use crate::extent::{extent, is_disjoint};
 pub use crate::product::{Epilogue, Strides};

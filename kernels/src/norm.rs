@@ -114,7 +114,7 @@ impl LayerNorm {
     }
 }
 
-/// Normalises each column of `(rows, channels)`, then perhaps adds a residual, then perhaps applies ReLU.
+/// Normalises each column of `(rows, channels)`, then perhaps adds a residual, then perhaps applies ReLU or SiLU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BatchNorm {
     /// The number of values of each channel.
@@ -131,6 +131,8 @@ pub struct BatchNorm {
     pub residual: bool,
     /// Whether ReLU comes last.
     pub relu: bool,
+    /// Whether SiLU does, without a residual.
+    pub silu: bool,
 }
 
 /// The running statistics of a batch norm, one of each for each channel.
@@ -183,8 +185,8 @@ impl BatchNorm {
     }
 
     fn general(&self) -> ChannelNorm {
-        let &Self { rows, channels, eps, momentum, training, relu, .. } = self;
-        ChannelNorm { samples: 1, rows, channels, group: 1, eps, momentum, training, relu }
+        let &Self { rows, channels, eps, momentum, training, relu, silu, .. } = self;
+        ChannelNorm { samples: 1, rows, channels, group: 1, eps, momentum, training, relu, silu }
     }
 }
 
@@ -233,7 +235,7 @@ impl GroupNorm {
         let &Self { samples, positions: rows, channels, groups, eps } = self;
         assert!(groups > 0 && channels.is_multiple_of(groups), "the groups must divide the channels");
         let group = (channels / groups).max(1);
-        ChannelNorm { samples, rows, channels, group, eps, momentum: 0.0, training: true, relu: false }
+        ChannelNorm { samples, rows, channels, group, eps, momentum: 0.0, training: true, relu: false, silu: false }
     }
 }
 
@@ -249,6 +251,7 @@ pub(crate) struct ChannelNorm {
     pub momentum: f32,
     pub training: bool,
     pub relu: bool,
+    pub silu: bool,
 }
 
 impl ChannelNorm {

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-/// What products round their operands to: matrix products, convolution, attention and recurrences. Their sums and all
-/// tensors stay `f32`.
+/// What products round their operands to: matrix products, convolution, attention and recurrences. Their sums stay
+/// `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -44,7 +44,7 @@ impl fmt::Display for Precision {
     }
 }
 
-// Both are free of branches, so that the compiler vectorises them.
+// These are free of branches, so that the compiler vectorises them.
 
 #[inline(always)]
 pub(crate) fn round_to_bf16(value: f32) -> f32 {
@@ -52,6 +52,11 @@ pub(crate) fn round_to_bf16(value: f32) -> f32 {
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     // The carry could turn a NaN into a zero, and the cut into an infinity.
     f32::from_bits(if value.is_nan() { bits | 0x0040_0000 } else { nearest } & 0xffff_0000)
+}
+
+#[inline(always)]
+pub(crate) fn narrowed(value: f32) -> half::bf16 {
+    half::bf16::from_bits((round_to_bf16(value).to_bits() >> 16) as u16)
 }
 
 #[inline(always)]
@@ -65,11 +70,31 @@ pub(crate) fn round_to_f16(value: f32) -> f32 {
     if nearest > 65504.0 { f32::INFINITY } else { nearest }.copysign(value)
 }
 
+/// It computes with no denormal number, since a step flushes those to zero.
+#[inline(always)]
+pub(crate) fn widen_f16(bits: u16) -> f32 {
+    const REBIAS: u32 = (127 - 15) << 23;
+    const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
+    let bits = u32::from(bits);
+    let (sign, moved) = ((bits & 0x8000) << 16, (bits & 0x7fff) << 13);
+    let subnormal = (f32::from_bits(moved | SMALLEST_NORMAL.to_bits()) - SMALLEST_NORMAL).to_bits();
+    let normal = moved + if bits & 0x7c00 == 0x7c00 { 2 * REBIAS } else { REBIAS };
+    f32::from_bits(sign | if bits & 0x7c00 == 0 { subnormal } else { normal })
+}
+
 #[cfg(test)]
 mod tests {
     use half::{bf16, f16};
 
-    use super::Precision;
+    use super::{Precision, widen_f16};
+
+    #[test]
+    fn every_f16_is_widened_exactly() {
+        for bits in 0..=u16::MAX {
+            let (own, other) = (widen_f16(bits), f16::from_bits(bits).to_f32());
+            assert!(own.to_bits() == other.to_bits() || (own.is_nan() && other.is_nan()));
+        }
+    }
 
     #[test]
     fn rounding_is_that_of_the_formats() {

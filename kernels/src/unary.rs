@@ -93,6 +93,11 @@ impl Unary {
         matches!(self, Self::Neg | Self::Mul(_) | Self::Div(_))
     }
 
+    /// Whether the function and its slope are finite and tame everywhere.
+    pub fn is_total(self) -> bool {
+        !matches!(self, Self::Exp | Self::Log | Self::Sqrt | Self::Rsqrt | Self::Sin | Self::Cos | Self::Pow(_))
+    }
+
     /// What [`backward`](Self::backward) takes as `saved`.
     pub fn reads(self) -> Reads {
         match self {

@@ -28,6 +28,8 @@ pub struct Options {
     pub defined: bool,
     /// The author implements `Derive`.
     pub derived: bool,
+    /// The kernel has no backward, and the definition runs wherever one may be needed.
+    pub predicts: bool,
     pub no_grad: bool,
 }
 

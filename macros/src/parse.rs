@@ -59,7 +59,7 @@ impl Parse for Options {
         let usage = "an operator needs its type and a name: write `#[operator(Scale, name = \"acme.scale\")]`";
         let operator: syn::Path = input.parse().map_err(|error| Error::new(error.span(), usage))?;
         let (mut name, mut version, mut kernel) = (None, 1, None);
-        let [mut rules, mut view, mut defined, mut derived, mut no_grad] = [false; 5];
+        let [mut rules, mut view, mut defined, mut derived, mut predicts, mut no_grad] = [false; 6];
         while !input.is_empty() {
             input.parse::<Token![,]>().map_err(|error| Error::new(error.span(), usage))?;
             if input.is_empty() {
@@ -74,15 +74,17 @@ impl Parse for Options {
                 "view" => view = true,
                 "defined" => defined = true,
                 "derived" => derived = true,
+                "predicts" => predicts = true,
                 "no_grad" => no_grad = true,
                 _ => {
-                    let known = "`name`, `version`, `kernel`, `rules`, `view`, `defined`, `derived` and `no_grad`";
+                    let known =
+                        "`name`, `version`, `kernel`, `rules`, `view`, `defined`, `derived`, `predicts` and `no_grad`";
                     return Err(Error::new(key.span(), format!("`{key}` is not an option: the options are {known}")));
                 }
             }
         }
         let name = name.ok_or_else(|| Error::new(Span::call_site(), usage))?;
-        Ok(Self { operator, name, version, kernel, rules, view, defined, derived, no_grad })
+        Ok(Self { operator, name, version, kernel, rules, view, defined, derived, predicts, no_grad })
     }
 }
 

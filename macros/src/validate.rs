@@ -38,6 +38,11 @@ fn meaning(declaration: &Declaration) -> Result<()> {
         let message = "the library knows what a view means: remove `defined` and `derived`";
         return Err(Error::new(declaration.call.span(), message));
     }
+    if options.predicts && !(options.defined && options.kernel.is_some()) {
+        let message =
+            "`predicts` is for a kernel whose definition trains in its place: add `defined` and `kernel = ..`";
+        return Err(Error::new(declaration.call.span(), message));
+    }
     if options.derived && !declaration.is_differentiable() {
         let message = format!("`{name}` has no derivative, since no gradient flows through it: remove `derived`");
         return Err(Error::new(declaration.call.span(), message));

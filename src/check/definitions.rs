@@ -98,7 +98,7 @@ fn read(step: &Step<'_, '_, AwaitingSeeds>, graph: &Graph, name: &str, element: 
         Ok(step.get(output?)?.iter().copied().map(widen).collect())
     }
     match element {
-        ElementType::F32 => widened::<f32>(step, graph.output(name), f64::from),
+        ElementType::F32 | ElementType::Blocks(_) => widened::<f32>(step, graph.output(name), f64::from),
         ElementType::Bf16 => widened::<bf16>(step, graph.output(name), f64::from),
         ElementType::F16 => widened::<f16>(step, graph.output(name), f64::from),
         ElementType::I64 => widened::<i64>(step, graph.output(name), |value| value as f64),

@@ -59,6 +59,7 @@ impl Operand {
             ElementType::I32 => typed::<i32>(sizes, bytes),
             ElementType::U8 => typed::<u8>(sizes, bytes),
             ElementType::Bool => typed::<bool>(sizes, bytes),
+            ElementType::Blocks(_) => unreachable!("no slot takes blocks"),
         }
     }
 

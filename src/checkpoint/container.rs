@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::atomic::{self, unwritable};
-use super::stored::{Description, Stored, StoredType, dtype};
+use super::gguf;
+use super::stored::{Description, Stored, StoredType};
 use crate::data::file::{Bytes, Reader, about};
 use crate::error::{bail, ensure};
 use crate::{ElementType, Error, ErrorKind, Result, f16};
@@ -21,6 +22,8 @@ const SEAL: &str = r#"{"__metadata__":{"slotgrad.crc32":""#;
 const DIGITS: usize = 8;
 const VERSION_NOTE: &str = "slotgrad.version";
 const VERSION: &str = "1";
+/// For each tensor of bytes that are blocks: GGUF's number for their type, and the sizes of the weight.
+const BLOCKS_NOTE: &str = "slotgrad.blocks";
 /// The limit of the format's own readers.
 const MAX_HEADER: usize = 100_000_000;
 
@@ -54,11 +57,11 @@ impl Header {
     fn parse(json: &[u8], found: u64) -> Result<Self> {
         let damaged =
             |cause: &dyn Display| Error::new(ErrorKind::Format, format!("the file is damaged: in its header, {cause}"));
-        let header: Self = serde_json::from_slice(json).map_err(|cause| damaged(&cause))?;
+        let mut header: Self = serde_json::from_slice(json).map_err(|cause| damaged(&cause))?;
         let info = |&Listed { ref dtype, ref shape, data_offsets }: &Listed| match *dtype {
             StoredType::Known(dtype) => TensorInfo { dtype, shape: shape.clone(), data_offsets },
             // The width of its values is not known, so only its place can be checked.
-            StoredType::Newer(_) => TensorInfo {
+            StoredType::Newer(_) | StoredType::Blocks(_) => TensorInfo {
                 dtype: Dtype::U8,
                 shape: vec![data_offsets.1.saturating_sub(data_offsets.0)],
                 data_offsets,
@@ -71,6 +74,18 @@ impl Header {
             Format,
             "the file is damaged or truncated: it has {found} of {claimed} bytes of values"
         );
+        let note = header.notes.as_ref().and_then(|notes| notes.get(BLOCKS_NOTE)).map_or("{}", String::as_str);
+        for (name, (number, sizes)) in
+            serde_json::from_str::<BTreeMap<String, (u32, Vec<usize>)>>(note).map_err(|cause| damaged(&cause))?
+        {
+            let (dtype, bytes) = gguf::layout(number, &sizes).map_err(|cause| damaged(&cause))?;
+            let listed = header
+                .tensors
+                .get_mut(&name)
+                .filter(|own| Some((own.data_offsets.1 - own.data_offsets.0) as u64) == bytes);
+            let listed = listed.ok_or_else(|| damaged(&format_args!("the blocks of `{name}` do not fit its sizes")))?;
+            (listed.dtype, listed.shape) = (dtype, sizes);
+        }
         Ok(header)
     }
 
@@ -182,7 +197,7 @@ impl<'a> Outgoing<'a> {
     }
 
     pub fn bytes(&self) -> usize {
-        self.stored.description.sizes.iter().product::<usize>() * self.element.bytes()
+        self.element.bytes_of(self.stored.description.sizes.iter().product())
     }
 
     fn with_values(&self, consume: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
@@ -193,8 +208,10 @@ impl<'a> Outgoing<'a> {
         let mut words = vec![0u64; self.bytes().div_ceil(8)];
         let values = &mut bytemuck::cast_slice_mut(&mut words)[..self.bytes()];
         stored.convert(*element, values);
-        if stored.description.has(Dtype::F32) && *element == ElementType::F16 {
-            let before = stored.bytes.as_chunks().0.iter().filter(|&&bytes| f32::from_le_bytes(bytes).is_infinite());
+        if !stored.description.has(Dtype::F16) && *element == ElementType::F16 {
+            let mut wide = vec![0f32; values.len() / 2];
+            stored.convert(ElementType::F32, bytemuck::cast_slice_mut(&mut wide));
+            let before = wide.iter().filter(|value| value.is_infinite());
             let after = values.as_chunks().0.iter().filter(|&&bytes| f16::from_le_bytes(bytes).is_infinite());
             ensure!(
                 before.count() == after.count(),
@@ -223,14 +240,20 @@ impl<'a> Sealed<'a> {
         // `transformers` refuses a file that does not say whose layouts it has.
         let mut header = format!(r#"","{VERSION_NOTE}":"{VERSION}","format":"pt""#);
         header.extend(notes.iter().map(|(key, text)| format!(",{}:{}", json!(key), json!(text))));
+        let blocks = tensors
+            .iter()
+            .filter_map(|own| Some((&own.name, (gguf::block_number(own.element)?, &own.stored.description.sizes))));
+        let blocks = Some(BTreeMap::from_iter(blocks)).filter(|blocks| !blocks.is_empty());
+        header.extend(blocks.map(|blocks| format!(r#","{BLOCKS_NOTE}":{}"#, json!(json!(blocks).to_string()))));
         header.push('}');
         let mut end = 0;
         for tensor in &tensors {
             let data_offsets = (end, end + tensor.bytes());
-            let info = TensorInfo {
-                dtype: dtype(tensor.element),
-                shape: tensor.stored.description.sizes.clone(),
-                data_offsets,
+            let info = match tensor.element.into() {
+                StoredType::Known(dtype) => {
+                    TensorInfo { dtype, shape: tensor.stored.description.sizes.clone(), data_offsets }
+                }
+                _ => TensorInfo { dtype: Dtype::U8, shape: vec![tensor.bytes()], data_offsets },
             };
             header += &format!(",{}:{}", json!(tensor.name), json!(info));
             end = data_offsets.1;

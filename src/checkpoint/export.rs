@@ -218,7 +218,9 @@ impl Export {
                 let stored = Stored::of(tensor, bytes);
                 let stored =
                     if self.transposed.iter().any(|selects| selects(own)) { stored.transposed() } else { stored };
-                let element = self.element.filter(|_| tensor.element().is_float()).unwrap_or(tensor.element());
+                // No other reader of these files knows blocks.
+                let plain = if tensor.element().is_blocks() { ElementType::F32 } else { tensor.element() };
+                let element = self.element.filter(|_| plain.is_float()).unwrap_or(plain);
                 tensors.push(Outgoing { name, stored, element });
             }
             self.writes.then(|| save(tensors, &notes)).transpose()

@@ -30,16 +30,32 @@ impl Loaded<'_> {
 
     pub fn commit(self, weights: &Weights) -> Result<()> {
         self.check_widths(weights)?;
-        weights.replace(&Vec::from_iter(self.0.keys().copied()), |name, tensor, target| self.fill(name, tensor, target))
+        let own = self.rounded(weights);
+        weights.replace(&Vec::from_iter(own.0.keys().copied()), |name, tensor, target| own.fill(name, tensor, target))
     }
 
     fn check_widths(&self, weights: &Weights) -> Result<()> {
         for (name, (description, _)) in &self.0 {
-            if let Some(held) = weights.narrow_element(name).filter(|&held| description.element() != Some(held)) {
+            if let Some(held) = weights.exact_narrow_element(name).filter(|&held| description.element() != Some(held)) {
                 bail!(Setting, "`{name}` is held as {held}, which would round the file's {description}: {WIDEN}");
             }
         }
         Ok(())
+    }
+
+    /// Rounds what is to be held in blocks, which takes too long to be done once for the check and once again.
+    fn rounded(mut self, weights: &Weights) -> Self {
+        for (name, (description, bytes)) in &mut self.0 {
+            if let Some(element) = weights
+                .narrow_element(name)
+                .filter(|own| own.is_blocks() && weights.exact_narrow_element(name).is_none())
+            {
+                let mut blocks = vec![0; element.bytes_of(description.sizes.iter().product())];
+                Stored { description: description.clone(), bytes }.convert(element, &mut blocks);
+                (*description, *bytes) = (Description::new(element.into(), description.sizes.clone()), blocks);
+            }
+        }
+        self
     }
 
     fn fill(&self, name: &str, tensor: &TensorType, target: &mut [u8]) {
@@ -97,8 +113,8 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
     /// Starts from the weights of `file`, which must fit as for [`load_weights`](Session::load_weights). Adapters that it
     /// lacks start fresh.
     ///
-    /// A weight that does not learn stays `bf16` or `f16` if it is so in the file. That halves its memory and changes no
-    /// result, but it cannot be unfrozen or set later.
+    /// A weight that does not learn stays `bf16`, `f16` or in blocks if it is so in the file. That saves memory and changes
+    /// no result, but it cannot be unfrozen or set later.
     pub fn load(self, file: &WeightFile) -> Self {
         let has_adapters = file.tensors().any(|(name, _)| chooses(ADAPTERS, name));
         let file = if has_adapters { file.clone() } else { file.clone().optional(ADAPTERS) };

@@ -1,5 +1,5 @@
 //! Saving and loading: weights that PyTorch reads too, models that predict without their code, and checkpoints from
-//! which training resumes bit for bit. All are safetensors files, and PyTorch's own are read too.
+//! which training resumes bit for bit. All are safetensors files, and PyTorch's own and GGUF files are read too.
 //! `docs/checkpoints.md` is the guide.
 
 mod adapter;
@@ -9,6 +9,7 @@ mod container;
 mod description;
 mod export;
 mod folder;
+pub(crate) mod gguf;
 pub(crate) mod json;
 mod loading;
 mod matching;

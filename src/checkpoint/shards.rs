@@ -1,4 +1,4 @@
-//! The files that hold a model's tensors, of either format, and the index that lists them.
+//! The files that hold a model's tensors, of any format, and the index that lists them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::container::{Container, check_byte_order};
+use super::gguf::Gguf;
 use super::stored::Description;
 use super::torch::TorchFile;
 use crate::data::file::{Bytes, about};
@@ -16,13 +17,17 @@ use crate::{Error, ErrorKind, Result};
 pub(super) enum Shard {
     Safetensors(Container),
     Torch(TorchFile),
+    Gguf(Gguf),
 }
 
 impl Shard {
     /// The contents decide the format.
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = about(path, || Bytes::open(path))?;
-        if !TorchFile::recognizes(&about(path, || bytes.read(|reader| reader.copy(0..bytes.len().min(8))))?) {
+        let opening = about(path, || bytes.read(|reader| reader.copy(0..bytes.len().min(8))))?;
+        if opening.starts_with(Gguf::MAGIC) {
+            return Gguf::of(path, bytes).map(Self::Gguf);
+        } else if !TorchFile::recognizes(&opening) {
             return Container::of(path, bytes).map(Self::Safetensors);
         }
         about(path, || check_byte_order().and_then(|()| TorchFile::open(path, bytes))).map(Self::Torch)
@@ -37,6 +42,7 @@ impl Shard {
         match self {
             Self::Safetensors(file) => file.names().into_iter().map(|name| (name.clone(), name)).collect(),
             Self::Torch(file) => file.names.clone(),
+            Self::Gguf(file) => file.names().map(|name| (name.to_owned(), name.to_owned())).collect(),
         }
     }
 
@@ -44,6 +50,7 @@ impl Shard {
         match self {
             Self::Safetensors(file) => file.describe(name),
             Self::Torch(file) => file.describe(name),
+            Self::Gguf(file) => file.describe(name),
         }
     }
 
@@ -51,6 +58,7 @@ impl Shard {
         match self {
             Self::Safetensors(file) => about(&file.path, || file.read(name)),
             Self::Torch(file) => about(&file.path, || file.read(name)),
+            Self::Gguf(file) => about(&file.path, || file.read(name)),
         }
     }
 }

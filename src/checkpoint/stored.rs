@@ -1,12 +1,13 @@
-//! A tensor as a safetensors file holds it, and its conversion to the type and the layout of a weight.
+//! A tensor as a file holds it, and its conversion to the type and the layout of a weight.
 
 use safetensors::Dtype;
 use serde::Deserialize;
-use slotgrad_kernels::Engine;
 use slotgrad_kernels::copy::Transfer;
+use slotgrad_kernels::{BlockType, Engine};
 
 use crate::error::bail;
 use crate::task::{Store, TensorType};
+use crate::weights::convert;
 use crate::{ElementType, Result};
 
 const TYPES: [(ElementType, Dtype); 7] = [
@@ -19,8 +20,13 @@ const TYPES: [(ElementType, Dtype); 7] = [
     (ElementType::Bool, Dtype::BOOL),
 ];
 
-pub(super) fn dtype(element: ElementType) -> Dtype {
-    TYPES.iter().find(|(own, _)| *own == element).expect("every element type is listed").1
+impl From<ElementType> for StoredType {
+    fn from(element: ElementType) -> Self {
+        match element {
+            ElementType::Blocks(kind) => Self::Blocks(kind),
+            _ => Self::Known(TYPES.iter().find(|(own, _)| *own == element).expect("every other type is listed").1),
+        }
+    }
 }
 
 /// The type of a tensor's values in a file.
@@ -30,6 +36,8 @@ pub(super) enum StoredType {
     Known(Dtype),
     /// The format gains types as hardware does. A tensor of such a type leaves the others of its file usable.
     Newer(String),
+    #[serde(skip)]
+    Blocks(BlockType),
 }
 
 /// What is known of a tensor without reading its values.
@@ -74,15 +82,18 @@ impl Description {
         }
     }
 
-    /// Its type, if a graph's tensors can have that. `f64` is read as `f32`.
+    /// Its type, if a session can hold that. `f64` is read as `f32`, as are blocks that must be transposed.
     pub fn element(&self) -> Option<ElementType> {
+        if let StoredType::Blocks(kind) = self.dtype {
+            return Some(if self.is_transposed { ElementType::F32 } else { ElementType::Blocks(kind) });
+        }
         let same = TYPES.iter().find(|(_, dtype)| self.has(*dtype)).map(|(element, _)| *element);
         same.or(self.has(Dtype::F64).then_some(ElementType::F32))
     }
 
     /// Whether its bytes are those of a row-major tensor of `element` already.
     pub fn is_plain(&self, element: ElementType) -> bool {
-        self.has(dtype(element)) && !self.is_transposed
+        self.dtype == element.into() && !self.is_transposed
     }
 
     /// Whether it can be loaded into `tensor`.
@@ -100,6 +111,7 @@ impl std::fmt::Display for Description {
         let name = match &self.dtype {
             StoredType::Known(dtype) => dtype.to_string(),
             StoredType::Newer(name) => name.clone(),
+            StoredType::Blocks(kind) => kind.to_string(),
         };
         write!(f, "{} {:?}", name.to_lowercase(), self.sizes)
     }
@@ -113,7 +125,7 @@ pub(super) struct Stored<'a> {
 
 impl<'a> Stored<'a> {
     pub fn of(tensor: &TensorType, bytes: &'a [u8]) -> Self {
-        Self { description: Description::new(StoredType::Known(dtype(tensor.element())), tensor.sizes()), bytes }
+        Self { description: Description::new(tensor.element().into(), tensor.sizes()), bytes }
     }
 
     pub fn of_bytes(bytes: &'a [u8]) -> Self {
@@ -130,10 +142,21 @@ impl<'a> Stored<'a> {
         if description.is_plain(element) {
             return target.copy_from_slice(self.bytes);
         }
-        let own = description.element().expect("the caller has checked the type");
+        let (own, count) =
+            (description.element().expect("the caller has checked the type"), description.sizes.iter().product());
+        if element.is_blocks() {
+            let mut floats = vec![0f32; count];
+            self.convert(ElementType::F32, bytemuck::cast_slice_mut(&mut floats));
+            return convert((ElementType::F32, bytemuck::cast_slice(&floats)), (element, target));
+        }
         let (narrowed, aligned): (Vec<f32>, Vec<u64>);
         let source = if description.has(Dtype::F64) {
             narrowed = self.bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as f32).collect();
+            bytemuck::cast_slice(&narrowed)
+        } else if let (StoredType::Blocks(kind), true) = (&description.dtype, description.is_transposed) {
+            let mut floats = vec![0f32; count];
+            convert((ElementType::Blocks(*kind), self.bytes), (own, bytemuck::cast_slice_mut(&mut floats)));
+            narrowed = floats;
             bytemuck::cast_slice(&narrowed)
         } else if self.bytes.as_ptr().addr().is_multiple_of(own.bytes()) {
             self.bytes
@@ -141,13 +164,14 @@ impl<'a> Stored<'a> {
             aligned = bytemuck::pod_collect_to_vec(self.bytes);
             &bytemuck::cast_slice(&aligned)[..self.bytes.len()]
         };
-        let transfer = match description.sizes[..] {
-            _ if target.is_empty() => return,
+        match description.sizes[..] {
+            _ if target.is_empty() => {}
             [rows, columns] if description.is_transposed => {
-                Transfer::new(&description.sizes, (own.into(), &[1, rows]), (element.into(), &[columns, 1]))
+                let transfer =
+                    Transfer::new(&description.sizes, (own.into(), &[1, rows]), (element.into(), &[columns, 1]));
+                transfer.run(&Engine::reference(), source, target, Store::Overwrite);
             }
-            _ => Transfer::new(&[target.len() / element.bytes()], (own.into(), &[1]), (element.into(), &[1])),
-        };
-        transfer.run(&Engine::reference(), source, target, Store::Overwrite);
+            _ => convert((own, source), (element, target)),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Reading weights, from this library or from PyTorch.
+//! Reading weights, from this library, from PyTorch or from llama.cpp.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -44,11 +44,20 @@ pub(super) struct Entry {
     pub is_alias: bool,
     /// If it is only a part of that tensor: which of so many equal ones, and its sizes.
     pub part: Option<(usize, usize, Vec<usize>)>,
+    /// If its rows are so many heads, each with its two halves interleaved, which are wanted one after the other.
+    pub interleaved: Option<usize>,
 }
 
 impl Entry {
     fn new(name: String, shard: usize, stored: String) -> Self {
-        Self { is_alias: name != stored, name, place: (shard, stored), is_transposed: false, part: None }
+        Self {
+            is_alias: name != stored,
+            name,
+            place: (shard, stored),
+            is_transposed: false,
+            part: None,
+            interleaved: None,
+        }
     }
 }
 
@@ -64,8 +73,8 @@ fn aliases<'a>(entries: &[Entry], notes: impl Iterator<Item = (&'a str, &'a str)
 }
 
 impl WeightFile {
-    /// Opens a safetensors file, one of `torch.save`, an index of shards, or a folder in which `transformers` has saved any
-    /// of those.
+    /// Opens a safetensors file, one of `torch.save`, an index of shards, a folder in which `transformers` has saved any
+    /// of those, or a GGUF file.
     ///
     /// PyTorch's `.pt`, `.pth` and `.bin` are read as data, and nothing in them is run. The tensors of nested dictionaries
     /// have their keys joined by dots, as in `model.fc.weight`.
@@ -198,7 +207,11 @@ impl WeightFile {
             };
             let description = self.describe(&entry);
             let is_float = description.element().is_some_and(ElementType::is_float);
-            ensure!(is_float, Format, "`{name}` is {description}, but only f64, f32, bf16 and f16 are read");
+            ensure!(
+                is_float,
+                Format,
+                "`{name}` is {description}, but only f64, f32, bf16, f16 and the common types of block are read"
+            );
             Ok(entry)
         })?;
         let stored = Stored { description: self.describe(&entry), bytes: &self.bytes(&entry)? };
@@ -234,7 +247,15 @@ impl WeightFile {
     }
 
     pub(super) fn bytes(&self, entry: &Entry) -> Result<Vec<u8>> {
-        let whole = self.shards[entry.place.0].read(&entry.place.1)?;
+        let mut whole = self.shards[entry.place.0].read(&entry.place.1)?;
+        if let Some(heads) = entry.interleaved {
+            let rows = self.describe(entry).sizes[0];
+            let (row, depth) = (whole.len() / rows, rows / heads);
+            let halves = whole
+                .chunks_exact(row * depth)
+                .flat_map(|head| [0, 1].map(|half| head.chunks_exact(row).skip(half).step_by(2)));
+            whole = Vec::from_iter(halves.flatten()).concat();
+        }
         let Some((part, parts, _)) = entry.part else { return Ok(whole) };
         Ok(whole[whole.len() / parts * part..][..whole.len() / parts].to_vec())
     }

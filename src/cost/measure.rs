@@ -80,7 +80,12 @@ impl Alone {
             // An odd number of cache lines between tensors keeps them from meeting in the same sets of the caches.
             let start = end.next_multiple_of(128) + 64;
             end = start + part.region.len;
-            Part::new(Region { space: space::arena(0), start, len: part.region.len }, part.access, part.layout.clone())
+            Part::new(
+                Region { space: space::arena(0), start, len: part.region.len },
+                part.access,
+                part.element,
+                part.layout.clone(),
+            )
         };
         let operands =
             plan.tasks[task].operands.list().iter().map(|Operand { slot, element, sizes, value, gradient }| {
@@ -90,11 +95,7 @@ impl Alone {
         let operands = Operands::new(operands.collect())?;
         let mut buffer = device.allocate(end, "measuring a task")?;
         buffer.edit(|bytes| {
-            for Operand { element, value, gradient, .. } in operands.list() {
-                for (part, element) in [(value, *element), (gradient, ElementType::F32)] {
-                    part.iter().for_each(|part| fill(&mut bytes[part.region.start..][..part.region.len], element));
-                }
-            }
+            operands.parts().for_each(|part| fill(&mut bytes[part.region.start..][..part.region.len], part.element));
         })?;
         Ok(Self { task, device, operands, buffer, table: SpaceTable::default() })
     }
@@ -145,6 +146,6 @@ fn fill(bytes: &mut [u8], element: ElementType) {
         ElementType::Bf16 => each(bytes, bf16::from_f32),
         ElementType::F16 => each(bytes, f16::from_f32),
         ElementType::Bool => bytes.fill(1),
-        ElementType::I64 | ElementType::I32 | ElementType::U8 => bytes.fill(0),
+        ElementType::I64 | ElementType::I32 | ElementType::U8 | ElementType::Blocks(_) => bytes.fill(0),
     }
 }

@@ -57,7 +57,7 @@ impl Raw {
             let bytes = spans.map(|span| (2 * span).next_multiple_of(ALIGNMENT));
             let start = self.temporary(Temporary::Rounded, bytes[0] + bytes[1])?;
             for (matrix, span, to) in [(&mut a, spans[0], start), (&mut b, spans[1], start + bytes[0] as u64)] {
-                launch!(self, COPY.round_operand, self.quads(span); matrix.address, element as u32, to, span)?;
+                launch!(self, COPY.round_operand, self.quads(span); matrix.address, super::transfer::number(element), to, span)?;
                 matrix.address = to;
             }
         }

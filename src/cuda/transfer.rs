@@ -14,6 +14,12 @@ fn packed(axes: &[Axis]) -> [u64; 25] {
     joined([axes.len()].iter().chain(axes.as_flattened()).map(|&word| word as u64))
 }
 
+/// The kernels' number for a type.
+pub(super) fn number(element: Element) -> u32 {
+    let all = [Element::F32, Element::Bf16, Element::F16, Element::I64, Element::I32, Element::U8, Element::Bool];
+    all.iter().position(|&own| own == element).expect("no session holds blocks on a GPU") as u32
+}
+
 fn count(axes: &[Axis]) -> usize {
     axes.iter().map(|[size, ..]| size).product()
 }
@@ -25,7 +31,7 @@ impl Raw {
             return Ok(());
         }
         let ((elements, kept, summed), source) = (transfer.parts(), source.at());
-        let ([from, into], count) = (elements.map(|element| element as u32), count(&kept));
+        let ([from, into], count) = (elements.map(number), count(&kept));
         if count == 0 || !summed.is_empty() {
             return self.sum(transfer, source, to, 1.0);
         }
@@ -51,7 +57,7 @@ impl Raw {
     /// A transfer into floats, whose sums are divided by `divisor`.
     pub fn sum(&self, transfer: &Transfer, source: impl Pointer, to: Out, divisor: f32) -> Result<()> {
         let ((elements, mut kept, summed), source) = (transfer.parts(), source.at());
-        let [from, into] = elements.map(|element| element as u32);
+        let [from, into] = elements.map(number);
         // Neighbouring threads then read neighbouring elements.
         kept.sort_by_key(|[_, from, _]| *from);
         let (results, terms) = (count(&kept), count(&summed));
@@ -65,7 +71,7 @@ impl Raw {
             }
             false => self.columns(1, terms, results),
         };
-        let (parts, float) = (grid.count(1), Element::F32 as u32);
+        let (parts, float) = (grid.count(1), number(Element::F32));
         let first =
             if parts == 1 { to.address } else { self.temporary(Temporary::Sums, parts * results * size_of::<f32>())? };
         launch!(self, COPY.sum, grid; from, source, into, first, to.adds, packed(&kept), results, packed(&summed), terms, divisor, along_lines)?;

@@ -61,7 +61,11 @@ impl Buffer {
         let padded = len.checked_add(ALIGNMENT - 1)?;
         let allocation = match allocator {
             Some(allocator) => allocator.allocate(padded).filter(|lent| (**lent).as_ref().len() >= padded)?,
-            None => Box::new(bytemuck::allocation::try_zeroed_vec::<u8>(padded).ok()?),
+            None => {
+                let mut bytes = bytemuck::allocation::try_zeroed_vec::<u8>(padded).ok()?;
+                slotgrad_kernels::prefer_huge_pages(&mut bytes);
+                Box::new(bytes)
+            }
         };
         Some(Self { storage: Storage::Host(allocation), len, _charge: Some(charge) })
     }

@@ -37,6 +37,14 @@ pub(crate) fn first_bad(
     if !element.is_float() || (element == ElementType::F32 && norm(engine, bytes).is_some()) {
         return None;
     }
+    if let ElementType::Blocks(kind) = element {
+        let mut values = vec![0.0; kind.count()];
+        return bytes.chunks_exact(kind.bytes()).enumerate().find_map(|(index, block)| {
+            element.floats(block).widen(0, &mut values);
+            let is_spoiled = values.iter().fold(false, |is_spoiled, value| is_spoiled | !value.is_finite());
+            is_spoiled.then_some((index * kind.count(), f32::NAN))
+        });
+    }
     let values = bytes.chunks_exact(element.bytes()).map(|each| element.read_as_f32(each));
     values.enumerate().find(|(_, value)| value.is_nan() || (value.is_infinite() && !allows_infinity))
 }

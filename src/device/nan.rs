@@ -164,7 +164,11 @@ fn scan<D: Executes>(
 /// The coordinates of the first element that passes the test.
 fn coordinates(bytes: &[u8], part: &Part, element: ElementType, test: fn(f32) -> bool) -> Option<Vec<usize>> {
     let layout = &part.layout;
-    let at = |offset: usize| element.read_as_f32(&bytes[offset * element.bytes()..][..element.bytes()]);
+    // A weight in blocks was found finite when it was loaded.
+    let at = |offset: usize| match element {
+        ElementType::Blocks(_) => 0.0,
+        _ => element.read_as_f32(&bytes[offset * element.bytes()..][..element.bytes()]),
+    };
     // Most tensors have none, and then their gaps do not matter.
     (0..layout.span()).find(|&offset| test(at(offset)))?;
     let row_major = Layout::row_major(&layout.sizes);

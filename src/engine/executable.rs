@@ -25,10 +25,12 @@ pub(crate) struct PassGoal {
     /// The values from which backward starts, and the loss if that is the only one.
     pub seeds: Vec<ValueId>,
     pub objective: Option<Arc<Objective>>,
-    /// These three go by source.
+    /// These five go by source. The last two may be empty.
     pub available: Vec<bool>,
     pub differentiated: Vec<bool>,
     pub frozen: Vec<bool>,
+    pub by_rows: Vec<bool>,
+    pub steady: Vec<bool>,
     /// The sources, in order, that are weights from which it predicts, so that somebody must have decided them.
     pub predicts_from: Vec<usize>,
     pub transient_gradients: bool,
@@ -78,6 +80,8 @@ impl PassGoal {
             available: flags(true),
             differentiated: flags(false),
             frozen: flags(false),
+            by_rows: Vec::new(),
+            steady: Vec::new(),
             predicts_from: Vec::new(),
             transient_gradients: false,
             is_inspected: false,
@@ -152,6 +156,8 @@ impl Executable {
             seeds,
             differentiated: &differentiated,
             frozen: &own.frozen,
+            by_rows: &own.by_rows,
+            steady: &own.steady,
             transient_gradients: own.transient_gradients,
             optimizations: &own.optimizations,
             ample_bytes: own.ample_bytes,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::feed::Feed;
+use super::kept::KeptMemory;
 use super::parameters::{Parameters, pick};
 use super::pass::Pass;
 use super::settings::{RandomKey, Settings};
@@ -22,6 +23,7 @@ pub(crate) struct Executor {
     pub arenas: Arenas,
     /// By device: the most that a plan has needed.
     arena_bytes: Vec<usize>,
+    kept: KeptMemory,
     table: SpaceTable,
 }
 
@@ -45,7 +47,14 @@ impl<'a> Given<'a> {
 impl Executor {
     pub fn new(settings: Settings, parameters: Parameters) -> Self {
         let arena_bytes = vec![0; settings.devices.len()];
-        Self { settings, parameters, arenas: Arenas::default(), arena_bytes, table: SpaceTable::default() }
+        Self {
+            settings,
+            parameters,
+            arenas: Arenas::default(),
+            arena_bytes,
+            kept: KeptMemory::default(),
+            table: SpaceTable::default(),
+        }
     }
 
     /// Another executor on the same weights, whose memory does not count toward the devices' limits.
@@ -59,8 +68,9 @@ impl Executor {
         &self.settings.devices[0]
     }
 
-    /// Lets the arena shrink to what the next pass needs.
+    /// Lets the arena shrink to what the next pass needs, and frees what kernels have kept.
     pub fn forget_sizes(&mut self) {
+        self.kept.clear();
         self.arena_bytes.fill(0);
     }
 
@@ -81,6 +91,7 @@ impl Executor {
             let each = self.arena_bytes.iter_mut().zip(&plan.footprints);
             each.for_each(|(bytes, footprint)| *bytes = footprint.arena.max(*bytes));
         }
+        self.kept.refresh(&plan, &self.parameters, devices)?;
         if plan.folded.is_empty() || lock(&compiled.folded).is_some() {
             return Ok(());
         }
@@ -106,7 +117,10 @@ impl Executor {
         if tasks.end > compiled.backward.start && !goal.transient_gradients {
             self.parameters.reach(pass, devices, context.accumulate)?;
         }
+        let (mut plan, ends_backward) = (compiled.plan(), !tasks.is_empty() && tasks.end == compiled.backward.end);
+        self.kept.refresh(&plan, &self.parameters, devices)?;
         let (mut folded, mut memory) = (lock(&compiled.folded), Memory::new(&mut self.table));
+        self.kept.lend(&mut memory);
         self.arenas.lend(&mut memory, space::arena);
         folded.iter_mut().for_each(|folded| folded.lend(&mut memory, space::folded));
         for (parameter, source) in pick(&mut self.parameters, &pass.bindings.parameters) {
@@ -124,7 +138,9 @@ impl Executor {
         (0..).zip(given.seeds).for_each(|(position, seed)| memory.lend(space::given(position), *seed));
         given.output.into_iter().for_each(|bytes| memory.lend_mut(space::given(0), bytes));
         given.buffers.iter_mut().for_each(|(space, buffer)| memory.lend_mut(*space, buffer));
-        device::run(devices, &mut compiled.plan(), tasks, &mut memory, context)
+        device::run(devices, &mut plan, tasks, &mut memory, context)?;
+        let mut lookups = plan.lookups.iter().filter(|_| ends_backward);
+        lookups.try_for_each(|lookup| self.parameters[lookup.source].add_lookup(lookup, &self.arenas, devices))
     }
 
     /// Calls `read` with what the latest run, which was one of `pass`, has left in its outputs.

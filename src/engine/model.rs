@@ -90,13 +90,14 @@ impl Model {
     /// Plans the update, and the pass at the largest sizes.
     pub fn plan_largest(&mut self) -> Result<()> {
         self.is_unallocated = true;
+        self.mark_usage();
         if let (Some(optimizers), Some(objective)) = (&mut self.engine.optimizers, self.passes.objective()) {
             let Passes { graph, differentiated, transient_gradients, .. } = &self.passes;
             let trained = Vec::from_iter((0..differentiated.len()).filter(|&source| differentiated[source]));
             let cause = "the graph has no weight, or all are frozen";
             ensure!(!trained.is_empty(), Graph, "there is nothing to train: {cause}");
             if let Some((source, element)) =
-                trained.iter().map(|&own| &graph.0.sources[own]).find_map(|own| Some((own, own.held?)))
+                trained.iter().map(|&own| &graph.0.sources[own]).find_map(|own| Some((own, own.held?.element)))
             {
                 bail!(Setting, "`{}` is held as {element}, so it cannot learn: {WIDEN}", source.name);
             }
@@ -105,7 +106,21 @@ impl Model {
             optimizers
                 .plan(&self.engine.executor, trained.chunks(if *transient_gradients { 1 } else { trained.len() }))?;
         }
+        self.passes.plan_largest(self.fixed_bytes())?;
+        if self.has_room_to_pack() {
+            return Ok(());
+        }
+        self.passes.steady.fill(false);
         self.passes.plan_largest(self.fixed_bytes())
+    }
+
+    /// Packed copies only save time, so they may take no more than half of what would be left of a device's memory.
+    fn has_room_to_pack(&self) -> bool {
+        let (totals, settings) = (self.bytes_by_device(), self.engine.settings());
+        settings.devices.iter().zip(totals).enumerate().all(|(index, (device, total))| {
+            let kept = self.plan().kept_bytes(index);
+            kept == 0 || (settings.budget.is_none() && total.saturating_add(kept) <= device.memory().available)
+        })
     }
 
     /// The bytes of the gradient buffer of a source.
@@ -117,8 +132,10 @@ impl Model {
     /// The bytes of the working copies of a source. An inference session also has a backup of each state.
     pub fn state_bytes(&self, source: usize) -> usize {
         let is_state = matches!(self.graph().sources[source].kind, SourceKind::State(_));
-        let copies = if self.passes.has_backward() { 1 } else { 2 };
-        usize::from(is_state) * copies * self.engine.executor.parameters[source].tensor.bytes()
+        let own = &self.engine.executor.parameters[source];
+        usize::from(is_state)
+            * own.tensor.bytes()
+            * if self.passes.has_backward() || own.state.is_appended { 1 } else { 2 }
     }
 
     /// The bytes of each input that `backward` copies, for passes that come after the caller has taken the feed back.
@@ -143,8 +160,12 @@ impl Model {
     /// What counts toward the limit of each device. The current plan must be the largest.
     pub fn bytes_by_device(&self) -> Vec<usize> {
         let (optimizers, parameters) = (&self.engine.optimizers, &self.engine.executor.parameters);
-        let mut bytes = Vec::from_iter(self.plan().footprints.iter().enumerate().map(|(device, footprint)| {
-            footprint.arena + footprint.folded + optimizers.as_ref().map_or(0, |own| own.arena_bytes(device))
+        let plan = self.plan();
+        let mut bytes = Vec::from_iter(plan.footprints.iter().enumerate().map(|(device, footprint)| {
+            footprint.arena
+                + footprint.folded
+                + plan.kept_bytes(device)
+                + optimizers.as_ref().map_or(0, |own| own.arena_bytes(device))
         }));
         for (state, weight) in optimizers.iter().flat_map(|optimizers| optimizers.state_bytes()) {
             bytes[weight.map_or(0, |weight| parameters[weight].device)] += state;

@@ -44,7 +44,17 @@ impl Group {
             let (g, sizes, built_in) = (GraphBuilder::new(), &[2, 2][..], &Cell::default());
             let [rate, scale, limit] = ["rate", "scale", "limit"].map(|name| g.input(format!("#{name}"), ()).1);
             let (weight, gradient) = (g.state("#weight", sizes, Init::zeros()), g.input("#gradient", sizes).1);
-            self.optimizer.update(&Update { name: "weight", sizes, weight, gradient, rate, scale, limit, built_in });
+            self.optimizer.update(&Update {
+                name: "weight",
+                sizes,
+                weight,
+                gradient,
+                rows: None,
+                rate,
+                scale,
+                limit,
+                built_in,
+            });
             g.build()
         };
         Error::catching(build).ok()
@@ -112,6 +122,10 @@ impl Optimizers {
         self.groups.iter().position(|group| group.chooses(name, sizes)).unwrap_or(0)
     }
 
+    pub fn of(&self, name: &str, sizes: &[usize]) -> &dyn Optimizer {
+        &*self.groups[self.group_of(name, sizes)].optimizer
+    }
+
     /// Fails if a group chooses none of the `weights`, which are given by their names and sizes.
     pub fn check_groups(&self, weights: &[(&str, Vec<usize>)]) -> Result<()> {
         for (index, group) in self.groups.iter().enumerate().skip(1) {
@@ -133,7 +147,15 @@ impl Optimizers {
             let (group, is_split) =
                 (is_mine.then(|| self.group_of(&own.name, &whole)), own.part.is_some() && !is_whole);
             let sizes = if is_split { own.tensor.sizes() } else { whole };
-            Trained { id, name: &own.name, sizes, device: own.device, group, is_split }
+            Trained {
+                id,
+                name: &own.name,
+                sizes,
+                device: own.device,
+                group,
+                is_split,
+                capacity: own.rows.as_ref().map(|rows| rows.capacity),
+            }
         });
         let optimizers = Vec::from_iter(self.groups.iter().map(|group| &*group.optimizer));
         Updater::new(&executor.settings, &Vec::from_iter(weights), &optimizers)
@@ -169,7 +191,12 @@ impl Optimizers {
 
     /// Makes the update of the parameters `ids` the current one. If it is new, it is planned and given its states.
     pub fn select(&mut self, executor: &Executor, ids: &[usize]) -> Result<()> {
-        if let Some(position) = self.updaters.iter().position(|updater| updater.weights == ids) {
+        // A gradient that goes by rows may have outgrown the update that was planned for it.
+        let fits = |&(id, capacity): &(usize, usize)| {
+            executor.parameters[id].rows.as_ref().is_some_and(|rows| rows.capacity == capacity)
+        };
+        let is_outgrown = self.updaters.first().is_some_and(|updater| !updater.capacities.iter().all(fits));
+        if let Some(position) = self.updaters.iter().position(|updater| updater.weights == ids && !is_outgrown) {
             self.updaters[..=position].rotate_right(1);
             return Ok(());
         }
@@ -178,7 +205,7 @@ impl Optimizers {
         let mut updater = self.updater(executor, ids, false)?;
         updater.allocate(&executor.settings, &mut self.states, &mut self.arenas)?;
         updater.link_weights(&executor.parameters);
-        self.updaters.truncate(CACHED_UPDATES - 1);
+        self.updaters.truncate(if is_outgrown { 0 } else { CACHED_UPDATES - 1 });
         self.updaters.insert(0, updater);
         Ok(())
     }

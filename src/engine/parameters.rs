@@ -2,14 +2,17 @@
 //!
 //! Kernels change only the working copy of a state, so a step that fails or is dropped leaves no trace.
 
+use std::borrow::Cow;
 use std::ops::{Deref, DerefMut};
 
 use super::pass::Pass;
-use crate::device::Buffer;
+use super::rows::Rows;
 use crate::device::accelerator::Copies;
 use crate::device::finite::NewState;
+use crate::device::{Arenas, Buffer};
 use crate::error::ensure;
 use crate::graph::SourceKind;
+use crate::plan::PlacedLookup;
 use crate::ranks::Part;
 use crate::task::TensorType;
 use crate::weights::{Table, Weights};
@@ -38,8 +41,10 @@ pub(crate) struct Parameter {
     /// With a sharded optimizer, the rank that updates it.
     pub owner: Option<usize>,
     /// The version of its entry when the open step first used it.
-    version: Option<u64>,
+    pub version: Option<u64>,
     pub gradient: Buffer,
+    /// How that is laid out, if it has only the rows that have been looked up.
+    pub rows: Option<Rows>,
     /// Whether that is a gradient of the open step.
     pub is_reached: bool,
     pub state: State,
@@ -53,6 +58,8 @@ pub(crate) struct State {
     /// Whether the open step is to commit the working copy.
     pub is_changed: bool,
     pub allows_infinity: bool,
+    /// Kernels only append to it, so a call that fails leaves nothing that counts, and it needs no backup and no check.
+    pub is_appended: bool,
     /// What the working copy held at the latest [`Parameters::back_up`], if it `has_backup`.
     pub backup: Buffer,
     pub has_backup: bool,
@@ -65,12 +72,26 @@ pub(crate) struct Conversation(Vec<(Buffer, Option<u64>)>);
 impl Parameter {
     pub fn new(name: &str, tensor: &TensorType, device: usize, position: usize) -> Self {
         let (name, tensor) = (name.to_owned(), tensor.clone());
-        let (entry, is_private, part, owner, version, gradient, is_reached, state) = Default::default();
-        Self { name, tensor, device, entry, is_private, position, part, owner, version, gradient, is_reached, state }
+        let (entry, is_private, part, owner, version, gradient, rows, is_reached, state) = Default::default();
+        Self {
+            name,
+            tensor,
+            device,
+            entry,
+            is_private,
+            position,
+            part,
+            owner,
+            version,
+            gradient,
+            rows,
+            is_reached,
+            state,
+        }
     }
 
     pub fn gradient_bytes(&self) -> usize {
-        self.tensor.count() * size_of::<f32>()
+        self.rows.as_ref().map_or(self.tensor.count() * size_of::<f32>(), Rows::bytes)
     }
 
     /// Gives the gradient so many bytes.
@@ -80,6 +101,7 @@ impl Parameter {
 
     /// Makes room for the working copy, and for its backup if it is to have one.
     pub fn allocate_state(&mut self, devices: &[Device], has_backup: bool) -> Result<()> {
+        let has_backup = has_backup && !self.state.is_appended;
         let (State { working, backup, .. }, name) = (&mut self.state, &self.name);
         [working].into_iter().chain(has_backup.then_some(backup)).try_for_each(|copy| {
             devices[self.device].resize(copy, self.tensor.bytes(), format_args!("the working copy of `{name}`"))
@@ -90,14 +112,41 @@ impl Parameter {
     pub fn reach(&mut self, devices: &[Device], cleared: bool) -> Result<()> {
         if !self.is_reached {
             self.allocate_gradient(devices, self.gradient_bytes())?;
-            cleared.then(|| self.gradient.clear()).transpose()?;
+            (cleared || self.rows.is_some()).then(|| self.gradient.clear()).transpose()?;
+            self.rows.iter_mut().for_each(Rows::clear);
             self.is_reached = true;
         }
         Ok(())
     }
+
+    /// Adds to a gradient that goes by rows what a backward pass has left in the `arenas`.
+    pub fn add_lookup(&mut self, lookup: &PlacedLookup, arenas: &Arenas, devices: &[Device]) -> Result<()> {
+        let (rows, device) = (self.rows.as_mut().expect("the plan was made for this"), &devices[self.device]);
+        let (ids, gradient) =
+            (bytemuck::cast_slice(arenas.read(lookup.ids)?), bytemuck::cast_slice(arenas.read(lookup.gradient)?));
+        if let Some(capacity) = rows.place(ids) {
+            let mut larger = device
+                .allocate(rows.bytes() / rows.capacity * capacity, format_args!("the gradient of `{}`", self.name))?;
+            let old = self.gradient.bytes()?;
+            larger.clear().and_then(|()| larger.edit(|new| rows.move_to(capacity, old, new)))?;
+            self.gradient = larger;
+        }
+        let engine = &device.host().engine;
+        self.gradient.edit(|buffer| engine.enter(|| rows.add(engine, lookup, (ids, gradient), buffer)))
+    }
+
+    /// The bytes of its whole gradient, or of this rank's part.
+    pub fn dense_gradient(&self) -> Result<Cow<'_, [u8]>> {
+        let own = self.gradient.bytes()?;
+        Ok(self.rows.as_ref().map_or(own.into(), |rows| rows.spread(own, self.tensor.count()).into()))
+    }
 }
 
 impl State {
+    fn is_at_risk(&self) -> bool {
+        self.is_changed && !self.is_appended
+    }
+
     /// The same working copy in memory of its own, on `device`.
     pub fn duplicate(&self, device: &Device) -> Result<Self> {
         let [working, backup] = [&self.working, &self.backup].map(|own| device.duplicate(own, "a copy of a state"));
@@ -114,6 +163,7 @@ impl Parameters {
     pub fn without_buffers(&self) -> Self {
         let bare = |own: &Parameter| Parameter {
             entry: own.entry,
+            rows: own.rows.clone(),
             ..Parameter::new(&own.name, &own.tensor, own.device, own.position)
         };
         Self { all: self.iter().map(bare).collect(), private: Weights::new() }
@@ -193,7 +243,7 @@ impl Parameters {
     /// Keeps a copy of each state that the open step has changed.
     pub fn back_up(&mut self, devices: &[Device]) -> Result<()> {
         let mut copies = Copies::default();
-        for own in self.iter_mut().filter(|own| own.state.is_changed) {
+        for own in self.iter_mut().filter(|own| own.state.is_at_risk()) {
             own.allocate_state(devices, true)?;
             copies.push(&own.state.working, &mut own.state.backup)?;
             own.state.has_backup = true;
@@ -204,16 +254,20 @@ impl Parameters {
     /// Puts those states back as they were then.
     pub fn restore(&mut self, device: &Device) -> Result<()> {
         let mut copies = Copies::default();
-        let mut states = self.iter_mut().map(|own| &mut own.state).filter(|state| state.is_changed);
+        let mut states = self.iter_mut().map(|own| &mut own.state).filter(|state| state.is_at_risk());
         states.try_for_each(|state| copies.push(&state.backup, &mut state.working))?;
         copies.finish(device)
     }
 
     /// Fails if a changed state is not fit to last. If the check `is_deferred`, an accelerator may record a fault instead.
     pub fn check_states(&self, device: &Device, is_deferred: bool) -> Result<()> {
-        let states = self.iter().filter(|own| own.state.is_changed).map(|Parameter { name, tensor, state, .. }| {
-            NewState { name, element: tensor.element(), allows_infinity: state.allows_infinity, buffer: &state.working }
-        });
+        let states =
+            self.iter().filter(|own| own.state.is_at_risk()).map(|Parameter { name, tensor, state, .. }| NewState {
+                name,
+                element: tensor.element(),
+                allows_infinity: state.allows_infinity,
+                buffer: &state.working,
+            });
         device.check_states(states, is_deferred)
     }
 

@@ -53,6 +53,9 @@ pub(crate) struct Passes {
     /// By source: whether its gradient is wanted, and whether it is a running statistic in a frozen scope.
     pub differentiated: Vec<bool>,
     pub frozen: Vec<bool>,
+    /// By source too: whether its gradient goes by rows, and whether kernels may keep what they make of it.
+    pub by_rows: Vec<bool>,
+    pub steady: Vec<bool>,
     settings: Arc<Settings>,
     bindings: Arc<Bindings>,
     /// Each pass, with the position among the graph's outputs of each seed that a caller must give.
@@ -77,6 +80,8 @@ impl Passes {
         }
         Self {
             frozen: vec![false; differentiated.len()],
+            by_rows: Vec::new(),
+            steady: Vec::new(),
             graph,
             backward,
             transient_gradients: false,
@@ -125,6 +130,16 @@ impl Passes {
         self.fixed_bytes = fixed_bytes;
         let largest = self.plan([None, self.settings.budget])?;
         self.planned_bytes = largest.0.compiled().plan().bytes();
+        // No later plan may keep more than this one does, whose memory has been reported.
+        self.steady.fill(false);
+        largest
+            .0
+            .compiled()
+            .plan()
+            .kept
+            .iter()
+            .flat_map(|kept| &kept.sources)
+            .for_each(|&source| self.steady[source] = true);
         self.cache.clear();
         self.cache.insert(self.key.clone(), largest);
         Ok(())
@@ -168,6 +183,8 @@ impl Passes {
             variables: variables.clone(),
             available: available.clone(),
             frozen: self.frozen.clone(),
+            by_rows: self.by_rows.clone(),
+            steady: self.steady.clone(),
             external_outputs: *kind == PassKind::IntoBuffer,
             transient_gradients: self.transient_gradients,
             is_inspected,

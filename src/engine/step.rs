@@ -302,7 +302,7 @@ impl Engine {
         let Some(parameter) = Some(&executor.parameters[id]).filter(|own| has_samples && own.is_reached) else {
             return Ok(None);
         };
-        let own = parameter.gradient.bytes()?;
+        let own = &*parameter.dense_gradient()?;
         let whole = self.executor.parameters[id].part.as_ref().map(|part| part.gather(own)).transpose()?;
         let values = whole.as_deref().unwrap_or(own).chunks_exact(size_of::<f32>());
         Ok(Some(values.map(|bytes| bytemuck::pod_read_unaligned::<f32>(bytes) * scale).collect()))

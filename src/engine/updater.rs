@@ -60,6 +60,8 @@ pub(crate) struct Trained<'a> {
     pub group: Option<usize>,
     /// Other ranks have other parts of it, whose gradients count in the norm too.
     pub is_split: bool,
+    /// If its gradient goes by rows: for how many that has room.
+    pub capacity: Option<usize>,
 }
 
 /// What a source of the update graph is. A number is that of a control, or a weight's id.
@@ -68,6 +70,8 @@ enum Meaning {
     Control(usize),
     Weight(usize),
     Gradient(usize),
+    /// The numbers of the gradient's rows, which start at this byte of it.
+    RowNumbers(usize, usize),
     /// The optimizer's state, or a constant.
     Own,
 }
@@ -76,6 +80,8 @@ enum Meaning {
 pub(crate) struct Updater {
     /// Their ids.
     pub weights: Vec<usize>,
+    /// The ids of those whose gradients go by rows, each with the room that it was planned for.
+    pub capacities: Vec<(usize, usize)>,
     pub graph: Graph,
     pub plan: Plan,
     /// By source of the update graph.
@@ -127,14 +133,21 @@ impl Updater {
         for trained in weights {
             let (_scope, sizes) = (g.enter(trained.name), &trained.sizes[..]);
             let weight = trained.group.map(|group| (group, g.state("#weight", sizes, Init::zeros())));
-            let (_, gradient) = g.input("#gradient", sizes);
+            let gradient_sizes = trained.capacity.map_or(sizes.to_vec(), |capacity| vec![capacity, sizes[1]]);
+            let (_, gradient) = g.input("#gradient", &gradient_sizes[..]);
             meanings
                 .extend(weight.map(|_| Meaning::Weight(trained.id)).into_iter().chain([Meaning::Gradient(trained.id)]));
+            let rows = trained.capacity.map(|capacity| g.index_input("#rows", &[capacity][..]).1);
+            meanings.extend(
+                rows.map(|_| {
+                    Meaning::RowNumbers(trained.id, gradient_sizes.iter().product::<usize>() * size_of::<f32>())
+                }),
+            );
             match trained.is_split {
                 true => split.push((gradient * gradient).sum_all()),
                 false => norms.push(GradientNorm::OfGradient.call(g).gradient(gradient).finish()),
             }
-            tensors.extend(weight.map(|(group, weight)| (trained, group, weight, gradient)));
+            tensors.extend(weight.map(|(group, weight)| (trained, group, weight, gradient, rows)));
             claim(Some(trained));
         }
         // The parts are checked only together, so that all ranks find a NaN that one has.
@@ -149,11 +162,11 @@ impl Updater {
         let (scale, norm) = clip.largest(controls[Controls::LARGEST]).finish();
         norm.output();
         let (checks, mut safe_rates) = (claim(None), vec![f32::INFINITY; optimizers.len()]);
-        for (trained, group, weight, gradient) in tensors {
+        for (trained, group, weight, gradient, rows) in tensors {
             let (name, sizes) = (trained.name, &trained.sizes[..]);
             let (_scope, rate, limit) = (g.enter(name), controls[Controls::RATES + group], controls[Controls::LIMIT]);
             let (before, built_in) = (g.counts().1, &Cell::new((0, safe_rates[group])));
-            optimizers[group].update(&Update { name, sizes, weight, gradient, rate, scale, limit, built_in });
+            optimizers[group].update(&Update { name, sizes, weight, gradient, rows, rate, scale, limit, built_in });
             let (calls, safe_rate) = built_in.get();
             safe_rates[group] = if claim(Some(trained)) == before + calls { safe_rate } else { 0.0 };
         }
@@ -169,9 +182,11 @@ impl Updater {
         let changes = |task: &crate::plan::Task| task.node.is_some_and(|node| plan.nodes[node].id >= checks);
         let first_change = plan.tasks.iter().position(changes).unwrap_or(plan.tasks.len());
         let (rehearsal, targets, table) = Default::default();
+        let capacities = weights.iter().filter_map(|weight| Some((weight.id, weight.capacity?))).collect();
         let weights = weights.iter().map(|weight| weight.id).collect();
         let mut updater = Self {
             weights,
+            capacities,
             graph,
             plan,
             meanings,
@@ -320,6 +335,9 @@ impl Updater {
                     memory.lend(space::source(index), bytemuck::bytes_of(&stores.controls.0[control]))
                 }
                 (&Meaning::Gradient(id), _) => memory.lend(space::source(index), gradient(id)),
+                (&Meaning::RowNumbers(id, start), _) => {
+                    memory.lend(space::source(index), &gradient(id).host().expect("only the host has rows")[start..])
+                }
                 (_, SourceKind::Constant(literal)) => {
                     memory.lend(space::source(index), Span::Constant(literal.bytes()))
                 }

@@ -178,6 +178,7 @@ macro_rules! by_element {
             ElementType::I32 => $convert::<i32, i32>($argument, |same| same),
             ElementType::U8 => $convert::<u8, u8>($argument, |same| same),
             ElementType::Bool => $convert::<bool, bool>($argument, |same| same),
+            ElementType::Blocks(_) => unreachable!("no constant has blocks"),
         }
     };
 }

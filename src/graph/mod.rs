@@ -91,7 +91,16 @@ pub(crate) struct Source {
     pub value: ValueId,
     pub origin: Origin,
     /// The narrower type in which a session holds this weight. Whatever reads it gets `f32`. It is not saved.
-    pub held: Option<ElementType>,
+    pub held: Option<Held>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Held {
+    pub element: ElementType,
+    /// The user has asked for it, so that wider values may be rounded.
+    pub rounds: bool,
+    /// A file is about to give the weight its values.
+    pub is_loaded: bool,
 }
 
 #[derive(Clone)]
@@ -171,7 +180,7 @@ impl GraphData {
     /// The type of a source as it lies in memory.
     pub fn held_type(&self, source: &Source) -> TensorType {
         let tensor = self.type_of(source);
-        TensorType { element: source.held.unwrap_or(tensor.element()), axes: tensor.axes.clone() }
+        TensorType { element: source.held.map_or(tensor.element(), |held| held.element), axes: tensor.axes.clone() }
     }
 
     pub fn source_of(&self, value: ValueId) -> Option<&Source> {

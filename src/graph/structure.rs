@@ -28,7 +28,7 @@ impl Structure {
 
     /// The element type and the sizes. Names do not change what is computed.
     pub fn tensor(&mut self, tensor: &TensorType) {
-        self.number(tensor.element() as usize);
+        self.number(tensor.element().number());
         self.list(tensor.axes().iter().map(|axis| axis.size()));
     }
 

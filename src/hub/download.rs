@@ -16,20 +16,26 @@ use crate::checkpoint::{COMPANIONS, WEIGHT_FILES};
 use crate::error::{bail, ensure, listed};
 use crate::{Error, ErrorKind, Result};
 
-/// Whether this is `model`, `owner/model`, or either with `@revision`.
+/// Whether this is `model`, `owner/model`, `owner/model/file.gguf`, or one of those with `@revision`.
 pub(crate) fn is_name(text: &str) -> bool {
     let is_word = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
             && part.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
     };
     let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
-    name.split('/').count() <= 2 && name.split('/').chain(revision.split('/')).all(is_word)
+    name.split('/').count() <= 2 + usize::from(name.ends_with(".gguf"))
+        && name.split('/').chain(revision.split('/')).all(is_word)
 }
 
-/// The folder with the files of the model `name`. `check` sees it when only `config.json` is sure to be there.
+/// The GGUF file `name`, or the folder with the files of that model. `check` sees it when only `config.json` is sure to be there.
 pub(crate) fn download(name: &str, check: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let fetch = || {
-        let repository = Repository::new(name)?;
+        let (path, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if let Some((model, file)) = path.rsplit_once('/').filter(|(_, file)| file.ends_with(".gguf")) {
+            let repository = Repository::new(model, revision)?;
+            return repository.file(file)?.ok_or_else(|| repository.lacks(&format!("`{file}`")));
+        }
+        let repository = Repository::new(path, revision)?;
         let Some(config) = repository.file("config.json")? else { return Err(repository.lacks("`config.json`")) };
         let folder = config.parent().expect("a file has a folder").to_owned();
         check(&folder)?;
@@ -60,8 +66,7 @@ fn is_set(variable: &str) -> bool {
 }
 
 impl Repository {
-    fn new(name: &str) -> Result<Self> {
-        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+    fn new(name: &str, revision: &str) -> Result<Self> {
         let (owner, name) = hf_hub::split_id(name);
         let client = HFClientSync::new()
             .map_err(|cause| failure("the hub's client cannot be started", &cause))?

@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json, json};
 use tokenizers::{DecodeOptions, DecodeStream, EncodeOptions, Encoding, Inputs, TruncationParams};
 
 use super::chat::{self, Message};
-use crate::checkpoint::json;
+use crate::checkpoint::{gguf, json};
 use crate::data::file::{Bytes, about};
 use crate::data::{PaddedBatch, read_text};
 use crate::error::{bail, ensure};
@@ -44,11 +44,16 @@ fn narrowed(tokens: &[i64]) -> Result<Vec<u32>> {
 }
 
 impl Tokenizer {
-    /// The tokenizer in a model's folder: its `tokenizer.json` or a BERT's `vocab.txt`, and the settings beside that.
+    /// The tokenizer in a model's folder: its `tokenizer.json` or a BERT's `vocab.txt`, and the settings beside that. It also
+    /// opens the one in a GGUF file.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let (folder, path) = (folder.as_ref(), folder.as_ref().join("tokenizer.json"));
+        if folder.is_file() {
+            let [description, config] = gguf::tokenizer_files(folder)?;
+            return Self::of(folder, folder, description, &config);
+        }
         let config = json::read_if_there(&folder.join("tokenizer_config.json"))?;
-        let mut description = match (path.exists(), folder.join("vocab.txt")) {
+        let description = match (path.exists(), folder.join("vocab.txt")) {
             (true, _) => exact_text(&path).and_then(|text| about(&path, || json::parse(&text)))?,
             (false, words) if words.exists() => word_pieces(&exact_text(&words)?, &config),
             _ => bail!(
@@ -57,12 +62,17 @@ impl Tokenizer {
                 path.display()
             ),
         };
-        add_tokens(&mut description, &config);
+        Self::of(folder, &path, description, &config)
+    }
+
+    /// `path` is the file that the `description` is from.
+    fn of(folder: &Path, path: &Path, mut description: Json, config: &Json) -> Result<Self> {
+        add_tokens(&mut description, config);
         let inner =
-            about(&path, || Error::catching(|| tokenizers::from_str(&description.to_string()).map_err(failure)))?;
+            about(path, || Error::catching(|| tokenizers::from_str(&description.to_string()).map_err(failure)))?;
 
         let roles = json::read_if_there(&folder.join("special_tokens_map.json"))?;
-        let named = [&roles, &config]
+        let named = [&roles, config]
             .into_iter()
             .filter_map(Json::as_object)
             .flatten()

@@ -14,6 +14,8 @@ use crate::plan::{Plan, Purpose};
 pub struct MemoryReport {
     /// Weights, and states such as running statistics.
     pub weights: usize,
+    /// The [packed](crate::Optimization::Packing) copies of weights that do not learn.
+    pub packed_weights: usize,
     /// What the optimizers keep from step to step.
     pub optimizer_state: usize,
     /// The gradients of weights and inputs, unless each lives only briefly in the arena.
@@ -65,6 +67,7 @@ impl MemoryReport {
         let weights: usize = stored.map(|source| graph.held_type(source).bytes()).sum();
         let optimizer_state: usize = optimizers.iter().flat_map(|own| own.state_bytes()).map(|(bytes, _)| bytes).sum();
         let scratch: usize = (0..plan.footprints.len()).map(|device| scratch_at_peak(plan, device)).sum();
+        let packed_weights = plan.kept.iter().map(|kept| kept.bytes).sum();
         let transient = plan.bytes() + model.fixed_bytes();
         let lower_bound: usize = plan.footprints.iter().map(|footprint| footprint.lower_bound).sum();
         let mut tensors =
@@ -82,6 +85,7 @@ impl MemoryReport {
             + tensors.iter().map(|tensor| size_of::<PlannedTensor>() + tensor.name.len()).sum::<usize>();
         Self {
             weights,
+            packed_weights,
             optimizer_state,
             gradients: (0..graph.sources.len()).map(|source| model.gradient_bytes(source)).sum(),
             activations: lower_bound - scratch,
@@ -90,7 +94,7 @@ impl MemoryReport {
             lower_bound,
             transient,
             bookkeeping,
-            total: weights + optimizer_state + transient + bookkeeping,
+            total: weights + packed_weights + optimizer_state + transient + bookkeeping,
             by_device,
             tensors,
         }
@@ -118,6 +122,7 @@ impl fmt::Display for MemoryReport {
         const LARGEST: usize = 5;
         let totals = [
             ("weights", self.weights),
+            ("packed weights", self.packed_weights),
             ("optimizer state", self.optimizer_state),
             ("transient", self.transient),
             ("  gradients", self.gradients),
@@ -129,7 +134,8 @@ impl fmt::Display for MemoryReport {
             ("  its lower bound", self.lower_bound),
         ];
         let largest = self.tensors.iter().take(LARGEST).map(|tensor| (format!("  {}", tensor.name), tensor.bytes));
-        let mut rows = totals.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).chain(largest);
+        let totals = totals.into_iter().filter(|&row| row != ("packed weights", 0));
+        let mut rows = totals.map(|(name, bytes)| (name.to_owned(), bytes)).chain(largest);
         rows.try_for_each(|(name, bytes)| writeln!(f, "{:>10.2} MiB  {name}", bytes as f64 / f64::from(1 << 20)))
     }
 }

@@ -8,7 +8,7 @@ use super::{Text, Tokens};
 use crate::lora::Adaptation;
 use crate::ops::Cache;
 use crate::session::phase::Inference;
-use crate::{Device, Feed, GraphBuilder, Input, Output, Result, Session, Tensor, Weights};
+use crate::{Device, Feed, GraphBuilder, Input, Optimization, Output, Result, Session, Tensor, Weights};
 
 /// The most tokens of each prompt that one call takes, which bounds the memory.
 const CHUNK: usize = 64;
@@ -66,7 +66,7 @@ pub(super) struct Room {
     pub source: usize,
 }
 
-/// The decoder with a cache. Each token that it takes costs time in proportion to the cache's room.
+/// The decoder with a cache.
 pub(super) struct Cached {
     pub session: Session<Inference>,
     pub room: Room,
@@ -79,7 +79,13 @@ impl Model {
     fn session(&self, g: GraphBuilder) -> Result<Session<Inference>> {
         let graph = g.build()?;
         let graph = self.adaptation.as_ref().map_or(Ok(graph.clone()), |adaptation| adaptation.apply(&graph))?;
-        Session::inference(graph).weights(&self.weights).device(self.device.clone()).build()
+        let builder = Session::inference(graph).weights(&self.weights).device(self.device.clone());
+        // A prompt is too short to pay for a second copy of the weights, and single tokens read them as they lie.
+        builder
+            .optimizations(&Vec::from_iter(
+                Optimization::ALL.iter().copied().filter(|&own| own != Optimization::Packing),
+            ))
+            .build()
     }
 
     #[track_caller]

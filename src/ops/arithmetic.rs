@@ -184,6 +184,11 @@ macro_rules! rules {
                 Linearity::$linearity
             }
 
+            fn need(&self, slot: &str) -> Need {
+                let other = if slot == "a" { "b" } else { "a" };
+                if self.linearity() == Linearity::Product { Need::masked(other, 0) } else { Need::default() }
+            }
+
             fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
                 super::fused::elementwise(pair)
             }

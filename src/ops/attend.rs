@@ -180,25 +180,30 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
             HasAll<M, MaskPlace> + Unambiguous<M> + HasAll<B, BiasPlace> + Unambiguous<B>,
         E: Float,
     {
-        let Attend { mut operator, mask, bias, cache, .. } = over.into();
+        let Attend { operator, mask, bias, cache, .. } = over.into();
         let (_caller, q) = (self.graph().for_caller(), self.seen_as::<(S::Batch, S::Head, S::Position, S::Depth)>());
         let k = Tensor::<(S::Batch, S::KeyHead, K, S::Depth), E>::assume(keys.into());
         let v = Tensor::<(S::Batch, S::KeyHead, K, S::ValueDepth), E>::assume(values.into());
-        let (k, v) = cache.map_or((k, v), |cache| (cache.remember("keys", k), cache.remember("values", v)));
         let scores = || {
+            let keys = cache.map_or(k.erase().dim_at(2), |cache| cache.capacity.into());
             DimsOf::<(S::Batch, S::Head, S::Position, K)>::new(
-                [0, 1, 2].map(|axis| q.erase().dim_at(axis)).into_iter().chain([k.erase().dim_at(2)]).collect(),
+                [0, 1, 2].map(|axis| q.erase().dim_at(axis)).into_iter().chain([keys]).collect(),
             )
         };
         let mask_places = positions::<(S::Batch, S::Head, S::Position, K), M, MaskPlace>();
         let bias_places = positions::<(S::Batch, S::Head, S::Position, K), B, BiasPlace>();
-        let mut mask = mask.map(|mask| mask.spread(mask_places, scores()));
-        if let Some(cache) = cache {
-            let is_seen =
-                cache.is_seen.erase().typed::<(S::Batch, S::Position, K), bool>().spread(vec![0, 2, 3], scores());
-            (operator.causal, mask) = (false, Some(mask.map_or(is_seen, |mask| mask & is_seen)));
-        }
+        let mask = mask.map(|mask| mask.spread(mask_places, scores()));
         let bias = bias.map(|bias| Tensor::<AnyShape, E>::assume(bias).spread(bias_places, scores()));
+        if let Some(cache) = cache {
+            return cache
+                .attend::<E>(
+                    operator,
+                    [q.erase(), k.erase(), v.erase()],
+                    mask.map(Tensor::erase),
+                    bias.map(Tensor::erase),
+                )
+                .typed();
+        }
         operator.call(self.graph()).q(q).k(k).v(v).maybe_mask(mask).maybe_bias(bias).finish()
     }
 }

@@ -3,7 +3,7 @@
 use slotgrad_kernels::attention::{self, Gradients, Inputs, Saved, Strided, StridedTarget};
 
 use super::support::*;
-use crate::task::{Mode, Random};
+use crate::task::{Mask, Mode, Random};
 
 builtin!(Attention);
 
@@ -51,14 +51,16 @@ pub struct AttentionCall<B: Axis, H: Axis, G: Axis, Q: Axis, K: Axis, D: Axis, V
 
 impl Rules for Attention {
     fn sizes(&self, s: Sizes<Self>) -> Result<()> {
-        let (heads, groups) = (s.q.axis(1)?, s.k.axis(1)?);
-        ensure!(
-            heads.size().is_multiple_of(groups.size()),
-            Size,
-            "the queries' {heads} must be a multiple of the keys' {groups}"
-        );
-        ensure!(self.scale.is_none_or(f32::is_finite), Setting, "the scale must be finite");
-        check_share("dropout", self.dropout)
+        self.check(s.q, s.k)
+    }
+
+    fn is_total(&self) -> bool {
+        true
+    }
+
+    fn need(&self, slot: &str) -> Need {
+        let by_keys = Mask { slot: "mask", unless: 0, axes: Some(&[Some(0), None, Some(3), None]) };
+        Need { apart: (slot == "q").then_some(2), mask: matches!(slot, "k" | "v").then_some(by_keys) }
     }
 
     fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
@@ -108,9 +110,26 @@ fn apart<S: Shape>(x: Tensor<'_, S>) -> (Tensor<'_, S>, Tensor<'_, S>) {
 }
 
 impl Attention {
-    fn scale_at(&self, depth: usize) -> f32 {
+    pub(super) fn check(&self, q: &TensorType, k: &TensorType) -> Result<()> {
+        let (heads, groups) = (q.axis(1)?, k.axis(1)?);
+        ensure!(
+            heads.size().is_multiple_of(groups.size()),
+            Size,
+            "the queries' {heads} must be a multiple of the keys' {groups}"
+        );
+        ensure!(self.scale.is_none_or(f32::is_finite), Setting, "the scale must be finite");
+        check_share("dropout", self.dropout)
+    }
+
+    pub(super) fn scale_at(&self, depth: usize) -> f32 {
         self.scale.unwrap_or((depth.max(1) as f32).sqrt().recip())
     }
+}
+
+/// Takes a mask or a bias with any strides, and gives those.
+pub(super) fn as_it_lies(tensor: &mut SlotSetup) -> [usize; 4] {
+    tensor.accept_strides();
+    sizes_of(tensor.strides())
 }
 
 struct AttentionKernel {
@@ -156,10 +175,6 @@ impl AttentionKernel {
             tensor.set_order(&tensor.order());
             tensor.accept_strides();
         }
-        let as_it_lies = |tensor: &mut SlotSetup| {
-            tensor.accept_strides();
-            sizes_of(tensor.strides())
-        };
         let own = Self {
             attention,
             flops: Flops {
@@ -196,7 +211,11 @@ impl Kernel for AttentionKernel {
         !cpu.is_interpreter()
     }
 
-    fn init(op: &Attention, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+    fn init(op: &Attention, mut s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
+        // What dropout draws depends on a sample's place in the batch.
+        let separable = usize::from(op.dropout == 0.0 || s.mode != Mode::Training);
+        let tensors = [&mut s.q, &mut s.k, &mut s.v, &mut s.y].into_iter().chain(&mut s.mask).chain(&mut s.bias);
+        tensors.for_each(|own| own.separable = separable);
         let (own, scratch) = Self::arranged(op, s);
         scratch.resize_each(own.attention.forward_scratch(cpu.engine()), own.attention.backward_scratch(cpu.engine()));
         Ok(own)

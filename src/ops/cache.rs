@@ -1,11 +1,13 @@
-//! The key-value cache of attention, composed of states and other operators.
+//! The key-value cache of attention: its states, and the places of the new tokens in them.
 
 use std::marker::PhantomData;
 
+use super::attention::Attention;
+use super::cached_attention::{Batch, CachedAttention, Depth, Key, KeyHead, Query, RememberTokens, appended, is_seen};
 use super::support::*;
+use crate::State;
 
-// The cache's own names for the axes of its tensors.
-crate::axes!(pub(super) Batch, Head, pub(super) Query, pub(super) Key, Depth);
+crate::axes!(Head);
 
 /// Lets attention remember the keys and the values of earlier calls, so that a call takes only the tokens that are new.
 /// `B` is the axis of the texts, whose size must be fixed, and `Q` that of the new tokens.
@@ -18,13 +20,15 @@ pub struct Cache<'g, B, Q>(pub(super) Places<'g>, PhantomData<(B, Q)>);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Places<'g> {
-    capacity: usize,
+    pub capacity: usize,
     /// Where each new token goes in the cache.
     slots: Tensor<'g, (Query,), i64>,
     /// How many tokens of its text come before it, padding aside.
     pub positions: Tensor<'g, (Batch, Query), i64>,
-    /// True where a new token sees a place of the cache.
-    pub is_seen: Tensor<'g, (Batch, Query, Key), bool>,
+    /// The slot of the first.
+    first: Tensor<'g, (), i64>,
+    /// 1 at each place that holds a token, and 0 at padding.
+    held: State<'g, (Batch, Key)>,
 }
 
 impl<'g, B: Axis, Q: Axis> Cache<'g, B, Q> {
@@ -52,19 +56,13 @@ impl<'g, B: Axis, Q: Axis> Cache<'g, B, Q> {
 
         let length = g.state(g.unused_name("cache.length".into()), (), Init::zeros());
         let used = length.read();
-        let slots = (g.arange(new).to_f32() + used.broadcast((new,))).to_i64().below(capacity, Index::Cache);
+        let slots = (g.arange(new).to_f32() + used.broadcast((new,))).to_i64();
         length.assign(used + g.count((new,)).to_f32());
 
         let held = g.state(state_name("tokens", is_token, capacity), (batch, room), Init::zeros());
-        let before = held.read();
-        let after = before.scatter_add(Key, slots.broadcast_like(is_token), is_token);
-        held.assign(after);
-
-        let counts = before.sum(Key).broadcast_like(is_token) + is_token.cumulative_sum(Query);
-        let pairs = (batch, new, room);
-        let is_seen =
-            after.greater(0.0).broadcast(pairs) & g.arange(room).broadcast(pairs).less_or_equal(slots.broadcast(pairs));
-        Self(Places { capacity, slots, positions: (counts - 1.0).maximum(0.0).to_i64(), is_seen }, PhantomData)
+        let first = used.to_i64();
+        let positions = RememberTokens.call(g).held(held).first(first).is_token(is_token).finish().to_i64();
+        Self(Places { capacity, slots, positions, first, held }, PhantomData)
     }
 
     /// Where each new token stands in its text, counted from 0 and without padding. Embed or rotate by these.
@@ -84,16 +82,52 @@ impl<'g, B: Axis, Q: Axis> Cache<'g, B, Q> {
 }
 
 impl<'g> Places<'g> {
-    /// Adds the `new` keys or values to those of earlier calls, and gives them all.
+    /// Adds the keys and the values to those of earlier calls, and attends to them all. The mask and the bias have the axes of the
+    /// scores.
+    #[track_caller]
+    pub fn attend<E: Float>(
+        self,
+        attention: Attention,
+        [q, k, v]: [AnyTensor<'g>; 3],
+        mask: Option<AnyTensor<'g>>,
+        bias: Option<AnyTensor<'g>>,
+    ) -> AnyTensor<'g> {
+        let wide = |own: AnyTensor<'g>| Tensor::<AnyShape, E>::assume(own).to_f32();
+        let (k, v) =
+            (wide(k).with_axes((Batch, KeyHead, Query, Depth)), wide(v).with_axes((Batch, KeyHead, Query, Depth)));
+        let (g, keys, values) = (k.graph(), self.state("keys", k), self.state("values", v));
+        let (scores, operator) =
+            ((Batch, Head, Query, Key), CachedAttention { scale: attention.scale, dropout: attention.dropout });
+        let call = operator.call(g).q(wide(q).with_axes((Batch, Head, Query, Depth))).k(k).v(v).first(self.first);
+        let call = call.keys(keys).values(values).held(self.held);
+        let call = call.maybe_mask(mask.map(|mask| Tensor::<AnyShape, bool>::assume(mask).with_axes(scores)));
+        call.maybe_bias(bias.map(|bias| wide(bias).with_axes(scores))).finish().cast::<E>().erase()
+    }
+
+    /// For an attention that sees more than the cache: adds `new` keys or values to those of earlier calls, and gives them all.
     #[track_caller]
     pub fn remember<S: Shape, E: Float>(self, what: &str, new: Tensor<'g, S, E>) -> Tensor<'g, S, E> {
-        let new = new.with_axes((Batch, Head, Query, Depth)).to_f32();
-        let sizes = (new.dim(Batch), new.dim(Head), Key.of(self.capacity), new.dim(Depth));
-        let state = new.graph().state(state_name(what, new, self.capacity), sizes, Init::zeros());
-        // What has not been written yet is zero, so adding is writing.
-        let all = state.read().scatter_add(Key, self.slots.broadcast_like(new), new);
+        let new = new.with_axes((Batch, KeyHead, Query, Depth)).to_f32();
+        let state = self.state(what, new);
+        let all = appended(state.read(), self.first, new);
         state.assign(all);
         all.cast::<E>().erase().typed()
+    }
+
+    /// Which of those each new token sees.
+    #[track_caller]
+    pub fn is_seen(self) -> Tensor<'g, (Batch, Query, Key), bool> {
+        is_seen(self.held.read(), self.first, self.slots.dim(Query))
+    }
+
+    #[track_caller]
+    fn state(
+        self,
+        what: &str,
+        new: Tensor<'g, (Batch, KeyHead, Query, Depth)>,
+    ) -> State<'g, (Batch, KeyHead, Key, Depth)> {
+        let sizes = (new.dim(Batch), new.dim(KeyHead), Key.of(self.capacity), new.dim(Depth));
+        new.graph().state(state_name(what, new, self.capacity), sizes, Init::zeros())
     }
 }
 

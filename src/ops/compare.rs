@@ -271,6 +271,10 @@ pub struct SelectCall<S: Shape, E: Element> {
 }
 
 impl Rules for Select {
+    fn need(&self, slot: &str) -> Need {
+        if slot == "mask" { Need::default() } else { Need::masked("mask", (slot == "b").into()) }
+    }
+
     fn linearity(&self) -> Linearity {
         Linearity::Sum
     }

@@ -1,11 +1,9 @@
 //! Convolution.
 
-use slotgrad_kernels::Floats;
 use slotgrad_kernels::conv::ConvAxis;
-use slotgrad_kernels::matmul::Epilogue;
 
 use super::Flatten;
-use super::product::Product;
+use super::product::{Product, product_backward, product_forward};
 use super::support::*;
 use super::window::{ImageAxes, Images, Signals, Window, check_window, ones, too_large};
 use crate::axis::NoAxis;
@@ -114,20 +112,13 @@ impl Kernel for ConvKernel {
         let (forward, backward) = product.scratch(cpu.engine(), s.x.needs_grad());
         s.scratch.resize_each(forward, backward);
         let flops = product.flops(s.x, s.weight);
+        product.accept_forms(cpu.engine(), [s.x, s.weight, s.y]);
         product.lay_out([s.x, s.y]);
         Ok(Self(product, flops))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
-        self.0.forward(
-            cpu.engine(),
-            (t.x.read(), Floats::F32(t.weight.read())),
-            epilogue,
-            t.y.overwrite(),
-            t.scratch.overwrite(),
-        );
-        Ok(())
+        product_forward!(self.0, t, cpu, None, t.scratch.overwrite())
     }
 
     fn flops(&self) -> u64 {
@@ -137,10 +128,7 @@ impl Kernel for ConvKernel {
 
 impl BackwardKernel for ConvKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let kept = [t.x.read(), t.weight.read()];
-        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
-        self.0.backward(cpu.engine(), kept, t.y.grad(), targets, t.scratch.overwrite());
-        Ok(())
+        product_backward!(self.0, t, cpu, t.scratch.overwrite())
     }
 
     fn backward_flops(&self) -> u64 {

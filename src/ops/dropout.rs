@@ -43,6 +43,10 @@ impl Rules for Dropout {
         })
     }
 
+    fn is_total(&self) -> bool {
+        true
+    }
+
     fn mixing(&self, _: SlotAxis<'_>) -> Mixing {
         Mixing::Apart
     }

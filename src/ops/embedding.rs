@@ -5,6 +5,7 @@ use slotgrad_kernels::{Floats, index};
 use super::support::*;
 use crate::Integer;
 use crate::axis::{HasLast, Leading, WithLast};
+use crate::task::Bags;
 
 builtin!(Embedding, EmbeddingBag);
 
@@ -26,6 +27,10 @@ pub struct EmbeddingCall<L: Shape, V: Axis, W: Axis, I: Integer, E: Float> {
 }
 
 impl Rules for Embedding {
+    fn looks_up(&self) -> Option<Bags> {
+        Some(Bags::Single)
+    }
+
     fn linearity(&self) -> Linearity {
         Linearity::Sum
     }
@@ -65,6 +70,10 @@ pub struct EmbeddingBagCall<L: Shape, B: Axis, V: Axis, W: Axis, I: Integer, E: 
 }
 
 impl Rules for EmbeddingBag {
+    fn looks_up(&self) -> Option<Bags> {
+        Some(if self.mean { Bags::Mean } else { Bags::Sum })
+    }
+
     fn linearity(&self) -> Linearity {
         Linearity::Sum
     }

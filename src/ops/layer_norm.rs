@@ -55,6 +55,10 @@ macro_rules! norms {
                 true
             }
 
+    fn is_total(&self) -> bool {
+        self.eps > 0.0
+    }
+
             fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
                 Mixing::apart_if(!axis.is_last())
             }
@@ -81,6 +85,7 @@ macro_rules! norms {
 
             fn init(op: &$operator, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
                 let norm = op.arranged(s.x, s.statistics);
+                [s.x, s.y].into_iter().for_each(|own| own.separable = own.sizes().len() - 1);
                 s.scratch.resize_each(norm.forward_scratch(cpu.engine()), norm.backward_scratch(cpu.engine()));
                 Ok(Self(norm))
             }

@@ -1,8 +1,6 @@
 //! The linear layer.
 
-use slotgrad_kernels::matmul::Epilogue;
-
-use super::product::Product;
+use super::product::{Product, product_backward, product_forward};
 use super::support::*;
 use crate::axis::{HasLast, Leading, WithLast};
 
@@ -31,6 +29,10 @@ impl Rules for Linear {
 
     fn linearity(&self) -> Linearity {
         Linearity::Affine
+    }
+
+    fn skips_rows(&self) -> bool {
+        true
     }
 
     fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
@@ -63,14 +65,13 @@ impl Kernel for LinearKernel {
 
     fn init(_: &Linear, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let product = Product::new(None, s.x.sizes(), s.weight.sizes());
-        product.accept_narrow(cpu.engine(), s.weight, s.y);
+        product.accept_forms(cpu.engine(), [s.x, s.weight, s.y]);
+        product.accept_narrow_result(s.y, None);
         Ok(Self(product, product.flops(s.x, s.weight)))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let epilogue = Epilogue { bias: t.bias.read(), ..Epilogue::default() };
-        self.0.forward(cpu.engine(), (t.x.read(), t.weight.read_narrow()), epilogue, t.y.overwrite(), &mut []);
-        Ok(())
+        product_forward!(self.0, t, cpu, None, &mut [])
     }
 
     fn flops(&self) -> u64 {
@@ -80,10 +81,7 @@ impl Kernel for LinearKernel {
 
 impl BackwardKernel for LinearKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let kept = [t.x.read(), t.weight.read()];
-        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
-        self.0.backward(cpu.engine(), kept, t.y.grad(), targets, &mut []);
-        Ok(())
+        product_backward!(self.0, t, cpu, &mut [])
     }
 
     fn backward_flops(&self) -> u64 {

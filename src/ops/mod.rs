@@ -9,6 +9,7 @@ mod attend;
 mod attention;
 mod broadcast;
 mod cache;
+mod cached_attention;
 mod cast;
 mod channel_norm;
 mod compare;

@@ -138,17 +138,23 @@ impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
             };
             (q, k) = (rotated(q), rotated(k));
         }
-        if let Some(cache) = cache {
-            (k, v) = (cache.remember("keys", k), cache.remember("values", v));
-        }
-
-        let scores = (q.dim(Batch), q.dim(Head), q.dim(Position).rename(Query), k.dim(Position).rename(Key));
+        let keys = cache.map_or(k.dim(Position).rename(Key), |cache| Key.of(cache.capacity));
+        let scores = (q.dim(Batch), q.dim(Head), q.dim(Position).rename(Query), keys);
         let ([mask_places, bias_places], &Attend { mut operator, mask, bias, .. }) = (places, &self.attend);
         let mut mask: Option<Scores<bool>> = mask.map(|mask| mask.spread(mask_places, scores));
         let mut bias: Option<Scores<E>> =
             bias.map(|bias| Tensor::<AnyShape, E>::assume(bias).spread(bias_places, scores));
+        let merge = |mixed: Tensor<'g, (Batch, Head, Query, Depth), E>| {
+            let merged = mixed.permute((Batch, Query, Head, Depth)).flatten((Head, Depth), Embed);
+            merged.linear("output", Dense::new(Embed.of(width)).bias(self.bias).init(self.init)).erase()
+        };
         if let Some(cache) = cache {
-            let is_seen = cache.is_seen.with_axes((Batch, Query, Key)).broadcast(scores);
+            if added == 0 {
+                let (mask, bias) = (mask.map(Tensor::erase), bias.map(Tensor::erase));
+                return merge(cache.attend::<E>(operator, [q, k, v].map(Tensor::erase), mask, bias).typed());
+            }
+            (k, v) = (cache.remember("keys", k), cache.remember("values", v));
+            let is_seen = cache.is_seen().with_axes((Batch, Query, Key)).broadcast(scores);
             (operator.causal, mask) = (false, Some(mask.map_or(is_seen, |mask| mask & is_seen)));
         }
         if added > 0 {
@@ -174,9 +180,7 @@ impl<'g, H: Axis, K, M, B> MultiHead<'g, H, K, M, B> {
         let (k, v) =
             (self.extend("key_bias", k).rename(Position, Key), self.extend("value_bias", v).rename(Position, Key));
         let call = operator.call(graph).q(q.rename(Position, Query)).k(k).v(v);
-        let mixed = call.maybe_mask(mask).maybe_bias(bias).finish();
-        let merged = mixed.permute((Batch, Query, Head, Depth)).flatten((Head, Depth), Embed);
-        merged.linear("output", Dense::new(Embed.of(width)).bias(self.bias).init(self.init)).erase()
+        merge(call.maybe_mask(mask).maybe_bias(bias).finish())
     }
 }
 

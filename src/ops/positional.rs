@@ -49,7 +49,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
 
 impl<'g> Tensor<'g, AnyShape> {
     #[track_caller]
-    pub(super) fn sum_over(self, axes: &[usize]) -> Self {
+    pub(crate) fn sum_over(self, axes: &[usize]) -> Self {
         Sum::new(axes.to_vec()).call(self.graph()).x(self).finish()
     }
 
@@ -62,7 +62,7 @@ impl<'g> Tensor<'g, AnyShape> {
     }
 
     /// Repeats the result of a reduction of `x` over `axes`, so that it has the sizes of `x` again.
-    pub(super) fn along(self, axes: &[usize], x: Self) -> Self {
+    pub(crate) fn along(self, axes: &[usize], x: Self) -> Self {
         self.spread((0..x.sizes().len()).filter(|axis| !axes.contains(axis)).collect(), x.sizes())
     }
 }

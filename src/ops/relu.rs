@@ -27,6 +27,10 @@ impl Rules for Relu {
         super::fused::elementwise(pair)
     }
 
+    fn is_total(&self) -> bool {
+        true
+    }
+
     fn mixing(&self, _: SlotAxis<'_>) -> Mixing {
         Mixing::Apart
     }

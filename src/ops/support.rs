@@ -9,8 +9,8 @@ pub(super) use crate::builder::dims::{AnyDim, AnyDims, DimsOf};
 pub(super) use crate::error::ensure;
 pub(super) use crate::graph::registry::builtin;
 pub(super) use crate::task::{
-    Backward, BackwardKernel, Cpu, Extent, Forward, Fused, HiddenSetup, Kernel, Linearity, Mixing, Pair, Rules, Setup,
-    Sizes, SlotAxis, SlotSetup, Target, TensorType, View, ViewRule,
+    Backward, BackwardKernel, Cpu, Extent, Forward, Fused, HiddenSetup, Kernel, Linearity, Mixing, Need, Pair, Rules,
+    Setup, Sizes, SlotAxis, SlotSetup, Target, TensorType, View, ViewRule,
 };
 pub(super) use crate::{
     AnyTensor, Axis, Change, Define, Derive, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Result, Results,
@@ -45,6 +45,7 @@ pub(super) fn rows_and_width(sizes: &[usize]) -> (usize, usize) {
 /// Has an elementwise kernel take all its tensors in the order in which the first dense one already lies.
 pub(super) fn share_order<'a>(tensors: impl IntoIterator<Item = &'a mut SlotSetup>) {
     let mut tensors = Vec::from_iter(tensors);
+    tensors.iter_mut().for_each(|tensor| tensor.separable = tensor.sizes().len());
     let is_repeated = |tensor: &SlotSetup| {
         tensor.sizes().iter().zip(tensor.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
     };

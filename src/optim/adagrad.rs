@@ -5,6 +5,7 @@ use slotgrad_kernels::optimizer;
 
 #[cfg(feature = "cuda")]
 use super::cuda::{Rule, Settings, update};
+use super::rows::RowUpdate;
 use super::{Optimizer, Update, blend, check_settings, clipped, count_update, safe_rate, update_operator};
 use crate::ops::support::cuda_kernel;
 use crate::task::Sizes;
@@ -42,6 +43,10 @@ impl Adagrad {
     }
 
     fn check(&self, _: Sizes<Self>) -> Result<()> {
+        self.check_settings()
+    }
+
+    fn check_settings(&self) -> Result<()> {
         check_settings(&[("rate_decay", self.rate_decay), ("eps", self.eps), ("weight_decay", self.weight_decay)], &[])
     }
 }
@@ -55,8 +60,16 @@ impl Optimizer for Adagrad {
         super::doubt_rate(rate, 1e-6..=10.0, 0.01).or(super::doubt_decay(self.weight_decay))
     }
 
+    fn updates_rows(&self) -> bool {
+        self.weight_decay == 0.0 && self.check_settings().is_ok()
+    }
+
     fn update(&self, update: &Update<'_>) {
         let count = update.count(safe_rate(self.eps.recip(), 1.0, self.weight_decay));
+        if update.rows.is_some() {
+            let Self { rate_decay, eps, .. } = *self;
+            return RowUpdate::Adagrad { rate_decay, eps }.add(update, count, [Some(update.state("sum")), None]);
+        }
         let call = self.call(update.graph()).weight(update.weight).count(count).sum(update.state("sum"));
         call.gradient(update.gradient).rate(update.rate).scale(update.scale).limit(update.limit).finish();
     }

@@ -8,14 +8,17 @@ pub(crate) mod average;
 pub(crate) mod clipping;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod lazy_adam;
 mod lion;
 mod muon;
 mod rms_prop;
+mod rows;
 mod schedule;
 mod sgd;
 
 pub use adagrad::Adagrad;
 pub use adam::{Adam, AdamW};
+pub use lazy_adam::LazyAdam;
 pub use lion::Lion;
 pub use muon::Muon;
 pub use rms_prop::RmsProp;
@@ -92,6 +95,12 @@ pub trait Optimizer: Send + Sync + 'static {
         None
     }
 
+    /// Whether it leaves a row alone whose gradient is zero, and can be given the others only.
+    #[doc(hidden)]
+    fn updates_rows(&self) -> bool {
+        false
+    }
+
     /// Adds the tasks that update one weight. It is called for each weight when the session is planned.
     fn update(&self, update: &Update<'_>);
 }
@@ -103,6 +112,8 @@ pub struct Update<'g> {
     pub(crate) sizes: &'g [usize],
     pub(crate) weight: State<'g, AnyShape>,
     pub(crate) gradient: Tensor<'g, AnyShape>,
+    /// If the gradient has only some of the weight's rows: one more than the number of each, or 0 for none.
+    pub(crate) rows: Option<Tensor<'g, AnyShape, i64>>,
     pub(crate) rate: Tensor<'g, ()>,
     pub(crate) scale: Tensor<'g, ()>,
     pub(crate) limit: Tensor<'g, ()>,

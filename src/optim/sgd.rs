@@ -5,6 +5,7 @@ use slotgrad_kernels::optimizer;
 
 #[cfg(feature = "cuda")]
 use super::cuda::{Rule, Settings, update, used};
+use super::rows::RowUpdate;
 use super::{
     Optimizer, Update, blend, check_settings, check_state, clipped, count_update, momentum_gain, safe_rate,
     update_operator,
@@ -53,6 +54,10 @@ impl Sgd {
 
     fn check(&self, s: Sizes<Self>) -> Result<()> {
         check_state(s.velocity, "velocity", self.momentum != 0.0)?;
+        self.check_settings()
+    }
+
+    fn check_settings(&self) -> Result<()> {
         let has_velocity = self.momentum > 0.0 && self.dampening == 0.0;
         ensure!(!self.nesterov || has_velocity, Setting, "`nesterov` needs a positive `momentum` and no `dampening`");
         check_settings(
@@ -76,9 +81,16 @@ impl Optimizer for Sgd {
             .or(super::doubt_decay(self.weight_decay))
     }
 
+    fn updates_rows(&self) -> bool {
+        self.momentum == 0.0 && self.weight_decay == 0.0 && self.check_settings().is_ok()
+    }
+
     fn update(&self, update: &Update<'_>) {
         let gain = 2.0 * momentum_gain(self.momentum) * self.dampening.max(1.0);
         let count = update.count(safe_rate(gain, gain, self.weight_decay));
+        if update.rows.is_some() {
+            return RowUpdate::Sgd.add(update, count, [None; 2]);
+        }
         let call = self
             .call(update.graph())
             .weight(update.weight)

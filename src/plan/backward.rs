@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 
 use super::Purpose;
-use super::lowering::{Instance, Lowering, Run, operand_list};
+use super::instance::Instance;
+use super::lowering::{Lowering, Run, operand_list};
 use super::schedule::{Operand, Task, Tensor, Use, Work};
 use crate::graph::{Node, ValueId};
 use crate::task::erased::Pass;
@@ -12,8 +13,6 @@ use crate::task::layout::Layout;
 use crate::task::signature::Flag;
 use crate::task::{ElementType, Role, Slot, SlotSetup, View};
 use crate::transform::nodes::{Backward, GradientSum};
-
-const F32: ElementType = ElementType::F32;
 
 impl Lowering<'_> {
     /// `run` says which values it reads: in the backward pass, those that were not kept are computed again.
@@ -46,11 +45,11 @@ impl Lowering<'_> {
         self.schedule.copy(node, term, gradient, access);
     }
 
-    /// `tensor`, which is a gradient, in `layout`.
-    fn laid_out(&mut self, node: usize, tensor: &Tensor, layout: Layout) -> Tensor {
-        match self.schedule.fits(tensor, &layout) {
+    /// `tensor`, which is a gradient, in the given form.
+    fn laid_out(&mut self, node: usize, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
+        match tensor.element == element && self.schedule.fits(tensor, &layout) {
             true => Tensor { layout, ..*tensor },
-            false => self.schedule.converted(Some(node), tensor, F32, layout),
+            false => self.schedule.converted(Some(node), tensor, element, layout),
         }
     }
 
@@ -74,7 +73,8 @@ impl Lowering<'_> {
             let (from, to) = match target.viewed(&view, &gradient.layout.sizes) {
                 Some(to) => (gradient, to),
                 None => {
-                    let dense = self.laid_out(position, &gradient, Layout::row_major(&gradient.layout.sizes));
+                    let dense =
+                        self.laid_out(position, &gradient, gradient.element, Layout::row_major(&gradient.layout.sizes));
                     (Tensor { layout: Layout::row_major(&target.layout.sizes), ..dense }, target.clone())
                 }
             };
@@ -95,8 +95,13 @@ impl Lowering<'_> {
                 self.enter(position);
             }
             let instance = self.instances[position].take().expect("the node is no view");
-            let computed = targets.iter().map(|&(slot, term)| term.filter(|_| !is_passed(slot)));
-            self.run_kernel((position, node, &instance), backward, computed, run);
+            // All strips of a tensor are written in the same way, which the first finds out.
+            let mut terms = SmallVec::<[_; 8]>::from_iter(
+                targets.iter().map(|&(slot, term)| (term.filter(|_| !is_passed(slot)), None)),
+            );
+            for strip in 0..instance.strips.count {
+                self.run_kernel((position, node, &instance), strip, backward, &mut terms, run);
+            }
             self.instances[position] = Some(instance);
         }
         for term in targets.into_iter().filter(|(slot, _)| is_passed(slot)).filter_map(|(_, term)| term) {
@@ -104,17 +109,19 @@ impl Lowering<'_> {
         }
     }
 
-    /// `terms` has, for each tensor of the node, the term that the kernel computes for it.
+    /// `terms` has, for each tensor of the node, the term that the kernel computes for it, and how earlier strips have written it.
     fn run_kernel(
         &mut self,
         (position, node, instance): (usize, &Node, &Instance),
+        strip: usize,
         backward: Backward<'_>,
-        mut terms: impl Iterator<Item = Option<ValueId>>,
+        terms: &mut [(Option<ValueId>, Option<Access>)],
         run: Run,
     ) {
+        let (strips, mut terms) = (instance.strips, terms.iter_mut());
         let (mut operands, mut taken, mut deferred) = (operand_list(node), SmallVec::<[_; 8]>::new(), Vec::new());
         for (index, (slot, request)) in node.signature().slots().iter().zip(&instance.requests).enumerate() {
-            if let Some((_, stash)) = instance.stashes.iter().find(|(own, _)| *own == index) {
+            if let Some((_, stash)) = instance.stashes.iter().filter(|(own, _)| *own == index).nth(strip) {
                 operands.push(Operand::of(index, stash, Access::Read));
             } else if slot.role() == Role::Scratch {
                 operands.push(Operand::of(
@@ -125,26 +132,34 @@ impl Lowering<'_> {
             }
             for (&value, setup) in node.slots[index].iter().zip(&request.tensors) {
                 let kept = node.keeps(slot, self.needs_gradient).then(|| {
-                    let tensor = self.operand(position, value, run);
+                    let tensor = strips.cut(slot, &self.operand(position, value, run), strip);
                     let tensor = self.conformed(Some(position), &tensor, setup.element, setup.layout());
                     Use { tensor, access: Access::Read }
                 });
-                let gradient = match terms.next().flatten() {
+                let (term, earlier) = terms.next().expect("there is one for each tensor");
+                let gradient = match *term {
                     None if slot.role() == Role::Output && slot.has_gradient() && setup.element.is_float() => {
-                        Some(self.given(position, value, backward.given_for(value), setup))
+                        let given = backward.given_for(value).map(|given| strips.cut(slot, self.tensor(given), strip));
+                        Some(self.given(position, value, given, setup))
                     }
                     Some(term) => {
-                        let target = self.tensor(term).clone();
-                        let layout = setup.grad_layout();
-                        Some(if self.schedule.fits(&target, &layout) && !taken.contains(&target.buffer) {
-                            taken.push(target.buffer);
-                            Use { access: self.access(&target), tensor: Tensor { layout, ..target } }
-                        } else {
-                            // Another layout or device, or the second `x` of `x * x`: written apart, and added afterwards.
-                            let tensor = self.schedule.allocate_like(&target, F32, layout);
-                            deferred.push((tensor.clone(), target));
-                            Use { tensor, access: Access::Overwrite }
-                        })
+                        let (target, layout) = (strips.cut(slot, self.tensor(term), strip), setup.grad_layout());
+                        let access =
+                            earlier.filter(|_| slot.role() != Role::Weight).unwrap_or_else(|| self.access(&target));
+                        let is_first = !taken.contains(&target.buffer);
+                        *earlier = Some(access);
+                        taken.push(target.buffer);
+                        Some(
+                            if is_first && target.element == setup.grad_element && self.schedule.fits(&target, &layout)
+                            {
+                                Use { access, tensor: Tensor { layout, ..target } }
+                            } else {
+                                // Another form or device, or the second `x` of `x * x`: written apart, and added afterwards.
+                                let tensor = self.schedule.allocate_like(&target, setup.grad_element, layout);
+                                deferred.push((tensor.clone(), target, access));
+                                Use { tensor, access: Access::Overwrite }
+                            },
+                        )
                     }
                     None => None,
                 };
@@ -156,18 +171,24 @@ impl Lowering<'_> {
                     gradient,
                 });
             }
+            operands.extend((index == 0).then(|| self.row_mask(position, node)).flatten());
         }
         let (device, work) = (self.schedule.device, Work::Kernel(instance.kernel, Pass::Backward));
         self.schedule.tasks.push(Task { node: Some(position), device, work, operands });
-        deferred.iter().for_each(|(term, target)| self.add(Some(position), term, target));
+        deferred.iter().for_each(|(term, target, access)| self.schedule.copy(Some(position), term, target, *access));
     }
 
     /// The gradient of an output as its kernel wants it: zeros if nothing used the output.
-    fn given(&mut self, position: usize, output: ValueId, given: Option<ValueId>, setup: &SlotSetup) -> Use {
-        let tensor = match given.map(|given| self.tensor(given).clone()) {
-            Some(gradient) => self.laid_out(position, &gradient, setup.grad_layout()),
+    fn given(&mut self, position: usize, output: ValueId, given: Option<Tensor>, setup: &SlotSetup) -> Use {
+        let tensor = match given {
+            Some(gradient) => self.laid_out(position, &gradient, setup.grad_element, setup.grad_layout()),
             None => {
-                let zeros = self.schedule.allocate(F32, setup.grad_layout(), Purpose::Gradient, self.owner(output));
+                let zeros = self.schedule.allocate(
+                    setup.grad_element,
+                    setup.grad_layout(),
+                    Purpose::Gradient,
+                    self.owner(output),
+                );
                 self.schedule.zero(Some(position), &zeros, Access::Overwrite);
                 zeros
             }

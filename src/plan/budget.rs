@@ -114,5 +114,5 @@ fn cuts(kept: &[usize], crossing: &[usize], runs: usize) -> Vec<usize> {
 fn replayed_bytes(schedule: &Schedule) -> usize {
     let replays =
         schedule.tasks[schedule.backward..].iter().filter(|task| matches!(task.work, Work::Kernel(_, Pass::Forward)));
-    replays.flat_map(|task| task.uses()).map(|used| used.tensor.layout.count() * used.tensor.element.bytes()).sum()
+    replays.flat_map(|task| task.uses()).map(|used| used.tensor.element.bytes_of(used.tensor.layout.count())).sum()
 }

@@ -102,7 +102,8 @@ impl Lowering<'_> {
         let (layout, device) =
             (Layout::dense(&tensor.layout.sizes, &tensor.layout.order()), self.schedule.device_of(tensor));
         let present = std::mem::replace(&mut self.schedule.device, device);
-        let gradient = self.schedule.allocate(ElementType::F32, layout, Purpose::Gradient, owner);
+        let element = if self.narrow[value] { ElementType::Bf16 } else { ElementType::F32 };
+        let gradient = self.schedule.allocate(element, layout, Purpose::Gradient, owner);
         self.schedule.device = present;
         gradient
     }

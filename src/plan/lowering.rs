@@ -3,33 +3,29 @@
 //! A tensor stays in the layout in which it was made, and a view shares its input's buffer. Wherever a kernel needs
 //! another layout, element type or device, a copy is put before it, so a run of kernels that agree needs none.
 
-use std::time::Instant;
-
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::homes::Homes;
+use super::instance::Instance;
 use super::recompute::Recomputation;
-use super::repeat::Repeated;
 use super::schedule::{Operand, Schedule, Task, Tensor, Work};
-use super::{Optimization, Owner, Purpose, space};
+use super::{Optimization, Owner, Purpose, narrow, space};
 use crate::Result;
-use crate::error::ensure;
 use crate::graph::{Node, ValueId};
 use crate::task::erased::Pass;
 use crate::task::frame::Access;
-use crate::task::layout::{Layout, is_permutation};
-use crate::task::setup::{SetupFrame, SlotRequest};
-use crate::task::tensor_type::MAX_ELEMENTS;
-use crate::task::{ElementType, Role, Slot, SlotSetup};
+use crate::task::layout::Layout;
+use crate::task::{ElementType, Role, View};
 use crate::transform::nodes::{Backward, GradientSum};
-use crate::transform::scan::Loop;
 use crate::transform::{Added, Program};
 
 pub(super) struct Lowering<'a> {
     pub program: &'a Program<'a>,
     pub recomputation: &'a Recomputation,
     pub needs_gradient: &'a [bool],
+    /// By value: whether it and its gradient are stored as `bf16`, though their type is `f32`.
+    pub narrow: Vec<bool>,
     pub schedule: Schedule,
     /// Where each value is after forward, and after its node has been replayed in backward.
     pub values: Vec<Option<Tensor>>,
@@ -43,18 +39,6 @@ pub(super) struct Lowering<'a> {
     conversions: HashMap<(Tensor, Layout, usize), Tensor>,
     /// The buffers before this one are sources or folded.
     first_step_buffer: usize,
-}
-
-/// A node's kernel, and what it asked for.
-pub(super) struct Instance {
-    pub kernel: usize,
-    pub requests: Vec<SlotRequest>,
-    /// The stashes of the latest run, with their slots.
-    pub stashes: Vec<(usize, Tensor)>,
-    /// For a node that may be replayed: its states as they were before forward.
-    snapshots: Vec<(ValueId, Tensor)>,
-    /// For a loop: the constants of its cell's plan, which go in its last slot.
-    constants: Option<Tensor>,
 }
 
 type Outputs = SmallVec<[Tensor; 1]>;
@@ -72,6 +56,7 @@ pub(super) fn lower(program: &Program<'_>, recomputation: &Recomputation) -> Res
         program,
         recomputation,
         needs_gradient: &program.settled.needs_gradient,
+        narrow: narrow::choose(program),
         schedule: Schedule { init_times: vec![None; program.nodes.len()], ..Schedule::default() },
         values: vec![None; count],
         replayed_values: HashMap::default(),
@@ -87,12 +72,16 @@ pub(super) fn lower(program: &Program<'_>, recomputation: &Recomputation) -> Res
         (lowering.schedule.tasks.len(), lowering.schedule.buffers.len());
     (0..program.backward).filter(|&node| !constant[node]).try_for_each(|node| lowering.first_run(node))?;
     for (position, &value) in program.outputs.iter().enumerate() {
-        lowering.output(value, goal.external_outputs.then(|| space::given(position)));
+        lowering.output(value, program.types[value].element(), goal.external_outputs.then(|| space::given(position)));
     }
     lowering.schedule.backward = lowering.schedule.tasks.len();
     (program.backward..program.nodes.len())
         .filter(|&node| !constant[node])
         .try_for_each(|node| lowering.first_run(node))?;
+    for lookup in &program.lookups {
+        lowering.output(lookup.ids, ElementType::I64, None);
+        lowering.output(lookup.gradient, ElementType::F32, None);
+    }
     Ok(lowering.finish())
 }
 
@@ -101,10 +90,11 @@ impl Lowering<'_> {
     fn place_given(&mut self) {
         let (program, goal) = (self.program, self.program.goal);
         for (index, source) in goal.graph.sources.iter().enumerate() {
-            let (value, element) = (source.value, source.held.unwrap_or(program.types[source.value].element()));
+            let (value, element) =
+                (source.value, source.held.map_or(program.types[source.value].element(), |held| held.element));
             self.schedule.device = goal.placement.source(index);
             self.values[value] = Some(self.external(value, element, Purpose::Value, space::source(index)));
-            if goal.wants_gradient(index) && !goal.transient_gradients {
+            if goal.wants_gradient(index) && !goal.transient_gradients && !goal.is_by_rows(index) {
                 let tensor = self.external(value, ElementType::F32, Purpose::Gradient, space::gradient(index));
                 self.homes.set(program.gradients[value].expect("the gradient is wanted"), tensor);
             }
@@ -188,55 +178,6 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn instantiate(&mut self, position: usize) -> Result<()> {
-        let node = &self.program.nodes[position];
-        let slots = node.signature().slots();
-        let request = |(slot, values): (&Slot, &SmallVec<[ValueId; 2]>)| {
-            let setup = |&value: &ValueId| {
-                let tensor = &self.program.types[value];
-                let element = slot.element.seen_as(tensor.element());
-                let present = match slot.role().is_read().then(|| self.tensor(value)) {
-                    Some(given) if element == given.element && self.schedule.fits(given, &given.layout) => {
-                        given.layout.clone()
-                    }
-                    // A converted or transferred tensor is dense, in the order that it had.
-                    Some(Tensor { layout, .. }) => Layout::dense(&layout.sizes, &layout.order()),
-                    None => Layout::row_major(&tensor.by_axis()),
-                };
-                let held = if slot.role().is_read() { self.tensor(value).element } else { element };
-                SlotSetup {
-                    held,
-                    ..SlotSetup::new(element, present, node.has_gradient(slot) && self.needs_gradient[value])
-                }
-            };
-            SlotRequest { tensors: values.iter().map(setup).collect(), ..SlotRequest::default() }
-        };
-        let mut requests = Vec::from_iter(slots.iter().zip(&node.slots).map(request));
-        let (started, processor, mut constants) = (Instant::now(), self.program.processors[self.schedule.device], None);
-        let kernel = match Loop::of(node) {
-            Some(scan) => {
-                let repeated = Repeated::new(self.program, node, scan, processor)?;
-                let (bytes, owner) =
-                    (repeated.plan.constants.bytes(), Owner::Slot { node: position, slot: slots.len() - 1 });
-                constants =
-                    Some(self.schedule.constant(ElementType::U8, Layout::row_major(&[bytes.len()]), bytes, owner));
-                requests[slots.len() - 2].hidden.resize(repeated.plan.footprints[0].arena);
-                Box::new(repeated)
-            }
-            None => {
-                let frame = SetupFrame { slots: requests.iter_mut(), mode: self.program.goal.mode_of(node) };
-                processor.kernel(&node.operator, frame)?
-            }
-        };
-        self.schedule.kernels.push(kernel);
-        self.schedule.init_times[position] = Some(started.elapsed());
-        slots.iter().zip(&requests).try_for_each(|(slot, request)| check_request(slot, request))?;
-        let kernel = self.schedule.kernels.len() - 1;
-        self.instances[position] =
-            Some(Instance { kernel, requests, stashes: Vec::new(), snapshots: Vec::new(), constants });
-        Ok(())
-    }
-
     pub fn node(&mut self, position: usize, run: Run) {
         let node = &self.program.nodes[position];
         self.enter(position);
@@ -252,18 +193,15 @@ impl Lowering<'_> {
             }
         };
         for (value, mut tensor) in node.outputs().zip(outputs) {
-            let (element, row_major) = (self.program.types[value].element(), Layout::row_major(&tensor.layout.sizes));
+            let (element, sizes) = (self.stored(node, value, &tensor), &tensor.layout.sizes);
             if !self.program.goal.allows(Optimization::Layout) {
+                let row_major = Layout::row_major(sizes);
                 if node.operator.0.is_view() || element != tensor.element || !tensor.layout.coincides(&row_major) {
-                    tensor = self.materialised(position, value, &tensor, row_major);
+                    tensor = self.materialised(position, value, &tensor, element, row_major);
                 }
             } else if element != tensor.element {
-                tensor = self.materialised(
-                    position,
-                    value,
-                    &tensor,
-                    Layout::dense(&row_major.sizes, &tensor.layout.order()),
-                );
+                tensor =
+                    self.materialised(position, value, &tensor, element, Layout::dense(sizes, &tensor.layout.order()));
             }
             match run {
                 Run::First => self.values[value] = Some(tensor),
@@ -272,10 +210,29 @@ impl Lowering<'_> {
         }
     }
 
-    /// Copies `tensor` into a buffer of `value`'s own, with its element type.
-    fn materialised(&mut self, position: usize, value: ValueId, tensor: &Tensor, layout: Layout) -> Tensor {
-        let own =
-            self.schedule.allocate(self.program.types[value].element(), layout, Purpose::Value, self.owner(value));
+    /// The type in which an output of `node` is stored, which has been made as `tensor`.
+    fn stored(&self, node: &Node, value: ValueId, tensor: &Tensor) -> ElementType {
+        let types = &self.program.types;
+        // A view of a narrow weight is widened only by a kernel that cannot read it.
+        let is_same = |input: ValueId| node.operator.0.is_view() && types[input].element() == types[value].element();
+        let is_lazy = self.program.goal.allows(Optimization::Layout) && !self.program.goal.is_inspected;
+        match self.narrow[value] {
+            true => ElementType::Bf16,
+            false if is_lazy && node.reads().next().is_some_and(is_same) => tensor.element,
+            false => types[value].element(),
+        }
+    }
+
+    /// Copies `tensor` into a buffer of `value`'s own.
+    fn materialised(
+        &mut self,
+        position: usize,
+        value: ValueId,
+        tensor: &Tensor,
+        element: ElementType,
+        layout: Layout,
+    ) -> Tensor {
+        let own = self.schedule.allocate(element, layout, Purpose::Value, self.owner(value));
         self.schedule.copy(Some(position), tensor, &own, Access::Overwrite);
         own
     }
@@ -283,7 +240,14 @@ impl Lowering<'_> {
     fn view(&mut self, position: usize, node: &Node, run: Run) -> Outputs {
         let types = &self.program.types;
         let value = node.reads().next().expect("a view has an input");
-        let input = self.operand(position, value, run);
+        let mut input = self.operand(position, value, run);
+        let keeps_rows = |(index, output): (usize, ValueId)| {
+            node.operator.0.view(&types[value], index) == Some(View::Reshape)
+                && types[output].by_axis() == types[value].by_axis()
+        };
+        if input.element.is_blocks() && !node.outputs().enumerate().all(keeps_rows) {
+            input = self.schedule.converted(Some(position), &input, ElementType::F32, input.layout.clone());
+        }
         let output = |(index, output): (usize, ValueId)| {
             let (view, sizes) =
                 (node.operator.0.view(&types[value], index).expect("it is a view"), types[output].by_axis());
@@ -297,8 +261,21 @@ impl Lowering<'_> {
     }
 
     fn kernel(&mut self, position: usize, node: &Node, instance: &mut Instance, run: Run) -> Outputs {
-        let (mut operands, mut outputs, mut write_backs) = (operand_list(node), Outputs::new(), Vec::new());
+        let mut outputs = Outputs::new();
         instance.stashes.clear();
+        (0..instance.strips.count).for_each(|strip| self.strip((position, node, strip), instance, run, &mut outputs));
+        outputs
+    }
+
+    /// Adds the task of one strip. The first allocates the `outputs`.
+    fn strip(
+        &mut self,
+        (position, node, strip): (usize, &Node, usize),
+        instance: &mut Instance,
+        run: Run,
+        outputs: &mut Outputs,
+    ) {
+        let (mut operands, mut write_backs, strips, mut output) = (operand_list(node), Vec::new(), instance.strips, 0);
         for (index, (slot, request)) in node.signature().slots().iter().zip(&instance.requests).enumerate() {
             if slot.role().is_hidden() {
                 let tensor = self.hidden(position, index, request.hidden.forward);
@@ -309,10 +286,19 @@ impl Lowering<'_> {
             {
                 operands.push(match slot.role() {
                     Role::Output => {
-                        let tensor =
-                            self.schedule.allocate(setup.element, setup.layout(), Purpose::Value, self.owner(value));
-                        outputs.push(tensor.clone());
-                        Operand::of(index, &tensor, Access::Overwrite)
+                        if strip == 0 {
+                            let element =
+                                if self.narrow[value] && strips.count > 1 { ElementType::Bf16 } else { setup.element };
+                            let layout = Layout::dense(&self.program.types[value].by_axis(), &setup.order);
+                            outputs.push(self.schedule.allocate(element, layout, Purpose::Value, self.owner(value)));
+                        }
+                        let mut tensor = strips.cut(slot, &outputs[output], strip);
+                        output += 1;
+                        if tensor.element != setup.element || !tensor.layout.coincides(&setup.layout()) {
+                            let seen = self.schedule.allocate_like(&tensor, setup.element, setup.layout());
+                            write_backs.push((seen.clone(), std::mem::replace(&mut tensor, seen)));
+                        }
+                        Operand::of(index, &Tensor { layout: setup.layout(), ..tensor }, Access::Overwrite)
                     }
                     Role::State => {
                         let state = self.state(position, value, &mut instance.snapshots, run);
@@ -324,7 +310,7 @@ impl Lowering<'_> {
                         Operand::of(index, &seen, Access::Modify)
                     }
                     _ => {
-                        let tensor = self.operand(position, value, run);
+                        let tensor = strips.cut(slot, &self.operand(position, value, run), strip);
                         Operand::of(
                             index,
                             &self.conformed(Some(position), &tensor, setup.element, setup.layout()),
@@ -332,7 +318,9 @@ impl Lowering<'_> {
                         )
                     }
                 });
+                operands.extend(self.kept(node, index, value, setup));
             }
+            operands.extend((index == 0).then(|| self.row_mask(position, node)).flatten());
         }
         operands.extend(instance.constants.iter().map(|own| Operand::of(node.slots.len() - 1, own, Access::Read)));
         self.schedule.tasks.push(Task {
@@ -342,7 +330,6 @@ impl Lowering<'_> {
             operands,
         });
         write_backs.iter().for_each(|(seen, state)| self.schedule.copy(Some(position), seen, state, Access::Overwrite));
-        outputs
     }
 
     /// A replay must see the state that the first run saw, and must not change it again, so it runs on a snapshot.
@@ -394,15 +381,15 @@ impl Lowering<'_> {
     }
 
     /// Makes `value` readable after forward: row-major, in the arena or in the caller's `space`.
-    fn output(&mut self, value: ValueId, space: Option<usize>) {
+    fn output(&mut self, value: ValueId, element: ElementType, space: Option<usize>) {
         let tensor = self.tensor(value).clone();
         let layout = Layout::row_major(&tensor.layout.sizes);
         self.schedule.device = self.schedule.device_of(&tensor);
         let is_ready = tensor.buffer >= self.first_step_buffer
             && self.schedule.buffers[tensor.buffer].external.is_none()
+            && tensor.element == element
             && tensor.layout.coincides(&layout)
             && self.schedule.is_whole(&tensor);
-        let element = self.program.types[value].element();
         let output = if is_ready { tensor } else { self.schedule.converted(None, &tensor, element, layout) };
         self.schedule.buffers[output.buffer].external = space;
         self.schedule.outputs.push(output);
@@ -413,20 +400,4 @@ impl Lowering<'_> {
 pub(super) fn operand_list(node: &Node) -> Vec<Operand> {
     let slots = node.signature().slots().iter().zip(&node.slots);
     Vec::with_capacity(slots.map(|(slot, values)| values.len() + usize::from(slot.role().is_hidden())).sum())
-}
-
-fn check_request(slot: &Slot, request: &SlotRequest) -> Result<()> {
-    let name = slot.name();
-    let largest = request.hidden.forward.max(request.hidden.backward);
-    ensure!(largest <= MAX_ELEMENTS, Memory, "its kernel asks for {largest} elements in `{name}`, which is too many");
-    for SlotSetup { order, present, strided, .. } in &request.tensors {
-        let rank = present.sizes.len();
-        ensure!(
-            is_permutation(order, rank),
-            Kernel,
-            "the order {order:?} for `{name}` must list its {rank} axes once each"
-        );
-        ensure!(!strided || slot.role().is_read(), Kernel, "`{name}` is written, so it cannot `accept_strides`");
-    }
-    Ok(())
 }

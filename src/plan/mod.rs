@@ -12,8 +12,10 @@ mod backward;
 mod budget;
 pub(crate) mod cache;
 mod homes;
+mod instance;
 mod lowering;
 pub(crate) mod names;
+mod narrow;
 mod placement;
 mod recompute;
 pub(crate) mod repeat;
@@ -31,7 +33,7 @@ use slotgrad_kernels::copy::Transfer;
 use crate::Result;
 use crate::graph::{Literal, Node, ValueId};
 use crate::task::erased::{AnyKernel, Pass, Processor};
-use crate::task::frame::{Operand, Operands, Part, Region};
+use crate::task::frame::{Operands, Region};
 use crate::task::layout::{ByAxis, Layout};
 use crate::task::{ElementType, Mode};
 pub(crate) use crate::transform::{Budget, Goal, Placement};
@@ -44,7 +46,7 @@ use watched::{Infinities, Untried};
 pub(crate) mod space {
     /// The plan's own constants.
     pub const CONSTANTS: usize = 0;
-    const KINDS: usize = 5;
+    const KINDS: usize = 6;
 
     pub fn arena(device: usize) -> usize {
         KINDS * device + 1
@@ -68,6 +70,11 @@ pub(crate) mod space {
         KINDS * position + 5
     }
 
+    /// What a kernel keeps, by its position in the plan's list.
+    pub fn kept(position: usize) -> usize {
+        KINDS * position + 6
+    }
+
     /// The device, the source or the position that `space` was made from.
     pub fn index(space: usize) -> usize {
         space.saturating_sub(1) / KINDS
@@ -88,6 +95,9 @@ pub(crate) struct Plan {
     pub forward: Range<usize>,
     pub backward: Range<usize>,
     pub outputs: Vec<PlacedOutput>,
+    /// What backward leaves of each table whose gradient goes by rows.
+    pub lookups: Vec<PlacedLookup>,
+    pub kept: Vec<Kept>,
     /// With transient gradients: each one's last moment, in order.
     pub completions: Vec<Completion>,
     /// The number of elements in each value of the program.
@@ -142,6 +152,26 @@ pub(crate) struct PlacedOutput {
     pub element: ElementType,
     pub region: Region,
     pub sizes: ByAxis,
+}
+
+/// The ids of one lookup in a table, as `i64`, and the gradient of its result. Both are dense and row-major.
+pub(crate) struct PlacedLookup {
+    pub source: usize,
+    pub bag_len: usize,
+    pub is_mean: bool,
+    pub ids: Region,
+    pub gradient: Region,
+}
+
+/// Memory in which a kernel keeps what it has made of some sources. It belongs to the session, so that all plans share it.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Kept {
+    /// The graph's node, and the source that the kernel has asked for it with.
+    pub owner: (usize, usize),
+    pub device: usize,
+    pub form: u32,
+    pub bytes: usize,
+    pub sources: Vec<usize>,
 }
 
 /// A value or a gradient, as it lies.
@@ -232,6 +262,11 @@ impl Plan {
         self.footprints.iter().map(|footprint| footprint.arena + footprint.folded).sum()
     }
 
+    /// The bytes that its kernels keep on a device.
+    pub fn kept_bytes(&self, device: usize) -> usize {
+        self.kept.iter().filter(|kept| kept.device == device).map(|kept| kept.bytes).sum()
+    }
+
     /// The host's memory that holds the plan itself, but for what kernels keep behind pointers.
     pub fn bookkeeping_bytes(&self) -> usize {
         let task = |task: &Task| match task.work {
@@ -266,12 +301,7 @@ impl Plan {
 impl Task {
     /// The bytes that the task reads and writes, each counted once.
     pub fn traffic(&self) -> usize {
-        let bytes = |part: &Part, element: ElementType| part.region.len.min(part.layout.count() * element.bytes());
-        let each = |operand: &Operand| {
-            operand.value.as_ref().map_or(0, |part| bytes(part, operand.element))
-                + operand.gradient.as_ref().map_or(0, |part| bytes(part, ElementType::F32))
-        };
-        self.operands.list().iter().map(each).sum()
+        self.operands.parts().map(|part| part.region.len.min(part.element.bytes_of(part.layout.count()))).sum()
     }
 }
 

@@ -5,10 +5,12 @@ use slotgrad_kernels::copy::Transfer;
 use super::arena::{self, ALIGNMENT, Block};
 use super::schedule::{self, Lifetime, Schedule, Tensor, Use};
 use super::{
-    Completion, Footprint, Optimization, PlacedBuffer, PlacedOutput, PlacedTensor, Plan, Program, Task, Work, space,
+    Completion, Footprint, Optimization, PlacedBuffer, PlacedLookup, PlacedOutput, PlacedTensor, Plan, Program, Task,
+    Work, space,
 };
 use crate::Result;
 use crate::graph::Literal;
+use crate::task::Bags;
 use crate::task::frame::{Access, Operand, Operands, Part, Region};
 
 /// The least that the arenas of `devices` could together hold the schedule's buffers in.
@@ -60,9 +62,17 @@ pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
     }
 
     let region = |tensor: &Tensor| {
-        let ((space, base), bytes) = (addresses[tensor.buffer], tensor.element.bytes());
-        Region { space, start: base + tensor.offset * bytes, len: tensor.layout.span() * bytes }
+        let ((space, base), element) = (addresses[tensor.buffer], tensor.element);
+        Region { space, start: base + element.bytes_of(tensor.offset), len: element.bytes_of(tensor.layout.span()) }
     };
+    let pairs = schedule.outputs[program.outputs.len()..].as_chunks().0;
+    let lookups = Vec::from_iter(program.lookups.iter().zip(pairs).map(|(lookup, [ids, gradient])| PlacedLookup {
+        source: lookup.source,
+        bag_len: ids.layout.sizes.last().filter(|_| lookup.bags != Bags::Single).map_or(1, |&len| len),
+        is_mean: lookup.bags == Bags::Mean,
+        ids: region(ids),
+        gradient: region(gradient),
+    }));
     let outputs = goal.outputs.iter().chain(&program.spare_outputs).zip(&schedule.outputs);
     let outputs = outputs.map(|(&value, tensor)| PlacedOutput {
         value,
@@ -91,6 +101,8 @@ pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
         forward: forward..backward,
         backward: backward..count,
         outputs,
+        lookups,
+        kept: schedule.kept,
         completions,
         counts: program.types.iter().map(|tensor| tensor.count()).collect(),
         footprints,
@@ -133,7 +145,7 @@ fn task(task: schedule::Task, region: impl Fn(&Tensor) -> Region) -> Result<Task
             Work::Copy(Box::new(transfer))
         }
     };
-    let part = |used: Use| Part::new(region(&used.tensor), used.access, used.tensor.layout);
+    let part = |used: Use| Part::new(region(&used.tensor), used.access, used.tensor.element, used.tensor.layout);
     let operand = |schedule::Operand { slot, element, sizes, value, gradient }| Operand {
         slot,
         element,

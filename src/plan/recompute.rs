@@ -89,7 +89,8 @@ fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) 
 /// Whether a view gives a weight another element type. To keep that would be to hold the weight twice.
 fn converts_a_weight(program: &Program<'_>, view: &Node) -> bool {
     let Some((input, output)) = view.reads().next().zip(view.outputs().next()) else { return false };
-    let source = program.added(input).is_none().then(|| program.goal.graph.source_of(input)).flatten();
-    source.is_some_and(|source| matches!(source.kind, SourceKind::Weight(_)))
+    program
+        .source_of(input)
+        .is_some_and(|source| matches!(program.goal.graph.sources[source].kind, SourceKind::Weight(_)))
         && program.types[input].element() != program.types[output].element()
 }

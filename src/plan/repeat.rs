@@ -78,7 +78,7 @@ fn copy(like: &PlacedOutput, from: Option<Region>, to: Region, access: Access) -
     let (element, layout) = (like.element, Layout::row_major(&like.sizes));
     let parts = from.map(|from| (from, Access::Read)).into_iter().chain([(to, access)]);
     let operands = (0..).zip(parts).map(|(slot, (region, access))| {
-        let value = Some(Part::new(region, access, layout.clone()));
+        let value = Some(Part::new(region, access, element, layout.clone()));
         Operand { slot, element, sizes: like.sizes.clone(), value, gradient: None }
     });
     let side = (element.into(), &layout.strides[..]);

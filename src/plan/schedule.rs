@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::arena::ALIGNMENT;
-use super::{Owner, Purpose, space};
+use super::{Kept, Owner, Purpose, space};
 use crate::task::erased::{AnyKernel, Pass};
 use crate::task::frame::Access;
 use crate::task::layout::{ByAxis, Layout};
@@ -19,8 +19,9 @@ pub(super) struct Schedule {
     /// Where forward and backward begin. The tasks before forward are folded: they run once.
     pub forward: usize,
     pub backward: usize,
-    /// These stay whole until the end.
+    /// These stay whole until the end: the program's outputs, and then the ids and the gradient of each of its lookups.
     pub outputs: Vec<Tensor>,
+    pub kept: Vec<Kept>,
     /// Each source whose gradient lives in the arena, its value and that gradient.
     pub transient_gradients: Vec<(usize, Tensor, Tensor)>,
     /// If the goal is inspected: each value and its gradient.
@@ -92,7 +93,7 @@ impl Schedule {
     /// A new tensor that fills a buffer of its own.
     pub fn allocate(&mut self, element: ElementType, layout: Layout, purpose: Purpose, owner: Owner) -> Tensor {
         self.buffers.push(Buffer {
-            bytes: layout.count() * element.bytes(),
+            bytes: element.bytes_of(layout.count()),
             device: self.device,
             external: None,
             purpose,
@@ -119,6 +120,11 @@ impl Schedule {
     }
 
     pub fn copy(&mut self, node: Option<usize>, from: &Tensor, to: &Tensor, access: Access) {
+        let is_plain = access == Access::Overwrite && [from.element, ElementType::F32].contains(&to.element);
+        if from.element.is_blocks() && !(is_plain && to.layout.coincides(&from.layout)) {
+            let wide = self.converted(node, from, ElementType::F32, from.layout.clone());
+            return self.copy(node, &wide, to, access);
+        }
         let operands = vec![Operand::of(0, from, Access::Read), Operand::of(1, to, access)];
         self.tasks.push(Task { node, device: self.device_of(to), work: Work::Copy, operands });
     }
@@ -150,7 +156,7 @@ impl Schedule {
     /// Whether `tensor` has each element of its buffer once.
     pub fn is_whole(&self, tensor: &Tensor) -> bool {
         let Tensor { buffer, offset, element, layout } = tensor;
-        *offset == 0 && layout.count() * element.bytes() == self.buffers[*buffer].bytes && layout.is_dense()
+        *offset == 0 && element.bytes_of(layout.count()) == self.buffers[*buffer].bytes && layout.is_dense()
     }
 
     /// For each buffer, when it is live. `None` for one that no task uses.

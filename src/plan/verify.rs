@@ -16,7 +16,7 @@ pub(super) fn schedule(schedule: &Schedule, pass: &str) -> Result<()> {
         for used in task.uses() {
             let (tensor, span) = (&used.tensor, used.tensor.layout.span());
             let fits =
-                span == 0 || (tensor.offset + span) * tensor.element.bytes() <= schedule.buffers[tensor.buffer].bytes;
+                span == 0 || tensor.element.bytes_of(tensor.offset + span) <= schedule.buffers[tensor.buffer].bytes;
             require(fits, pass, "a tensor lies outside its buffer")?;
             let is_transferred = task.work == Work::Copy && used.access == Access::Read;
             require(is_transferred || schedule.device_of(tensor) == task.device, pass, "a transfer is missing")?;

@@ -19,6 +19,7 @@ pub use builder::SessionBuilder;
 use phase::rule::{HasSteps, Optimizes, SessionBackward, SessionUpdate};
 use phase::{Evaluated, Inference, Kind, Training};
 pub use report::Report;
+pub use starting::Compression;
 pub use step::{Step, Values};
 pub use walk::{UpdateWalk, Walk};
 

@@ -16,7 +16,7 @@ use crate::ranks::Tag;
 use crate::review::Policy;
 use crate::task::Mode;
 use crate::weights::{Drawing, Provenance, Start};
-use crate::{Device, Graph, Optimization, Precision, Result, Weights};
+use crate::{Compression, Device, Graph, Optimization, Precision, Result, Weights};
 
 pub(crate) const ALONE: &str = "a session that is `parallel` cannot be served by a manager, be partitioned or \
                                 `update_in_backward`: leave one of the two out";
@@ -36,6 +36,7 @@ pub(crate) struct Options {
     pub adaptation: Result<Option<Arc<Adaptation>>>,
     /// Where the weights come from, in turn.
     pub starts: Vec<Arc<dyn Start>>,
+    pub compression: Option<Compression>,
     /// The decay of the weights' moving average, if one is kept.
     pub average: Option<f32>,
     /// As far as the user has given them, so there may be no device yet.
@@ -67,6 +68,7 @@ impl Options {
             trained: Vec::new(),
             adaptation: Ok(None),
             starts: Vec::new(),
+            compression: None,
             average: None,
             settings: Settings::on(Vec::new()),
             weights: None,
@@ -142,7 +144,14 @@ impl Options {
         settings.devices.iter_mut().for_each(|device| *device = device.for_session(self.precision));
         settings.devices.iter_mut().filter(|_| self.tries_kernels).for_each(Device::try_kernels);
         if settings.watch == Watch::Nan {
-            let hiding = [Optimization::Fusion, Optimization::InPlace, Optimization::ConstantFolding];
+            let hiding = [
+                Optimization::Fusion,
+                Optimization::InPlace,
+                Optimization::ConstantFolding,
+                Optimization::NeededRows,
+                Optimization::Packing,
+                Optimization::NarrowStorage,
+            ];
             settings.optimizations = settings.optimizations_without(&hiding);
         }
         let provenance = match (self.groups.is_empty(), self.seed.is_some() || self.has_backward) {

@@ -3,16 +3,56 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use slotgrad_kernels::BlockType;
+
 use super::options::Options;
 use super::phase::Kind;
 use super::{Session, SessionBuilder};
 use crate::engine::Model;
 use crate::error::{Origin, ensure};
-use crate::graph::{GraphData, Source, SourceKind};
+use crate::graph::{GraphData, Held, Source, SourceKind};
 use crate::lora::{ADAPTERS, Adaptation, has_adapters};
 use crate::{ElementType, Graph, Lora, Result};
 
+/// A narrower form for weights that do not learn. See [`SessionBuilder::compress`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compression {
+    /// 16 bits, with the range of `f32` and two or three digits.
+    Bf16,
+    /// 16 bits, with three or four digits, up to 65504.
+    F16,
+    /// Blocks of 32 integers of 8 bits with one scale, which is 8.5 bits for each weight. GGUF calls it `Q8_0`.
+    EightBits,
+    /// Blocks of 32 integers of 4 bits with one scale, which is 4.5 bits for each weight. GGUF calls it `Q4_0`.
+    FourBits,
+}
+
+impl Compression {
+    /// The type that it gives a weight of these sizes, if it gives one.
+    fn element(self, sizes: &[usize]) -> Option<ElementType> {
+        let blocks = |kind: BlockType| {
+            matches!(sizes, [_, row] if row.is_multiple_of(kind.count())).then_some(ElementType::Blocks(kind))
+        };
+        match self {
+            Self::Bf16 => (sizes.len() > 1).then_some(ElementType::Bf16),
+            Self::F16 => (sizes.len() > 1).then_some(ElementType::F16),
+            Self::EightBits => blocks(BlockType::Q8_0),
+            Self::FourBits => blocks(BlockType::Q4_0),
+        }
+    }
+}
+
 impl<K: Kind, L, O> SessionBuilder<K, L, O> {
+    /// Rounds the weights that do not learn, and holds them so: all of an inference session, and the frozen ones of any other.
+    /// Products read them as they are, which saves memory, and time where few rows are multiplied.
+    ///
+    /// Weights with one axis stay as they are, as do those that are narrower in their file, and those that a shared store has
+    /// already. Blocks are for matrices whose rows have a multiple of 32 weights, on a CPU.
+    pub fn compress(self, compression: Compression) -> Self {
+        self.with(|options| options.compression = Some(compression))
+    }
+
     /// Freezes all weights but those that `pattern` chooses. Several calls add up, and [`freeze`](Self::freeze) comes
     /// before them.
     #[track_caller]
@@ -46,17 +86,27 @@ impl Options {
         self.all_starts().next().is_some()
     }
 
-    /// The graph, in which each weight that does not learn is held as narrow as its file or its shared store has it.
+    /// The graph, in which each weight that does not learn is held as narrow as the user, its file or its shared store has it.
     pub(super) fn held_graph(&self) -> Result<Graph> {
         let mut offered = HashMap::new();
         for start in self.all_starts() {
             offered.extend(start.offer(&self.graph)?);
         }
         let (freezing, trains) = (self.freezing(), !self.groups.is_empty());
+        let is_on_host = self.settings.devices.iter().all(|device| device.accelerator().is_none());
+        ensure!(
+            self.compression.is_none() || self.parallel.is_none(),
+            Setting,
+            "ranks exchange their weights as f32, so a session that is `parallel` cannot `compress` them: leave one of the two out"
+        );
         let held = |source: &Source| {
             let (SourceKind::Weight(init), name) = (&source.kind, &source.name) else { return Ok(None) };
             if let Some(shared) = self.weights.as_ref().filter(|shared| shared.read().find(name).is_some()) {
-                return Ok(shared.narrow_element(name));
+                return Ok(shared.narrow_element(name).map(|element| Held {
+                    element,
+                    rounds: false,
+                    is_loaded: false,
+                }));
             }
             let (is_frozen, element) = (freezing.has(name), offered.get(name).copied());
             ensure!(
@@ -64,11 +114,27 @@ impl Options {
                 Setting,
                 "`{name}` is frozen and is not loaded, so it would stay random: let it learn, as `Lora::also_train` does"
             );
-            // Ranks exchange their weights as `f32`.
-            let stays = (is_frozen || !self.has_backward) && self.parallel.is_none();
-            Ok(element.filter(|&element| stays && matches!(element, ElementType::Bf16 | ElementType::F16)))
+            if (self.has_backward && !is_frozen) || self.parallel.is_some() {
+                return Ok(None);
+            }
+            let (tensor, is_loaded) = (self.graph.0.type_of(source), element.is_some());
+            let is_kept = |own: &ElementType| {
+                matches!(own, ElementType::Bf16 | ElementType::F16) || (own.is_blocks() && is_on_host)
+            };
+            let kept = element.filter(is_kept).map(|element| Held { element, rounds: false, is_loaded });
+            let asked = self.compression.and_then(|own| own.element(&tensor.sizes())).map(|element| Held {
+                element,
+                rounds: true,
+                is_loaded,
+            });
+            Ok(kept.into_iter().chain(asked).min_by_key(|own| own.element.bytes_of(tensor.count())))
         };
         let held = self.graph.0.sources.iter().map(held).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            is_on_host || held.iter().flatten().all(|own| !own.element.is_blocks()),
+            Device,
+            "only a CPU reads weights in blocks: for this device, `load` them from their file, or `compress` them to bf16 or f16"
+        );
         if self.graph.0.sources.iter().map(|source| source.held).eq(held.iter().copied()) {
             return Ok(self.graph.clone());
         }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
-use slotgrad_kernels::copy;
+use slotgrad_kernels::{BlockType, Floats, copy};
 
 /// A type that a tensor can hold: `f32`, [`bf16`], [`f16`](struct@f16), `i64`, `i32`, `u8` or `bool`.
 #[diagnostic::on_unimplemented(
@@ -89,17 +89,21 @@ macro_rules! elements {
         #[non_exhaustive]
         pub enum ElementType {
             $(#[doc = concat!("`", stringify!($rust), "`")] $variant,)*
+            /// Weights in blocks of small integers. No tensor of a graph has this type: a session only holds frozen weights so.
+            #[serde(skip)]
+            #[non_exhaustive]
+            Blocks(BlockType),
         }
 
         impl From<ElementType> for copy::Element {
             fn from(element: ElementType) -> Self {
-                match element { $(ElementType::$variant => Self::$variant,)* }
+                match element { $(ElementType::$variant => Self::$variant,)* ElementType::Blocks(kind) => Self::Blocks(kind) }
             }
         }
 
         impl fmt::Display for ElementType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => stringify!($rust),)* })
+                f.pad(match self { $(Self::$variant => stringify!($rust),)* Self::Blocks(kind) => return kind.fmt(f) })
             }
         }
 
@@ -139,9 +143,37 @@ elements! {
 }
 
 impl ElementType {
-    /// The size of one element.
+    /// The size of one element, which for blocks is rounded to a byte.
     pub fn bytes(self) -> usize {
         copy::Element::from(self).bytes()
+    }
+
+    /// The size of so many elements.
+    pub(crate) fn bytes_of(self, count: usize) -> usize {
+        copy::Element::from(self).bytes_of(count)
+    }
+
+    /// Aligned bytes as the floats of this type that they hold.
+    pub(crate) fn floats(self, bytes: &[u8]) -> Floats<'_> {
+        match self {
+            Self::Bf16 => Floats::Bf16(bytemuck::cast_slice(bytes)),
+            Self::F16 => Floats::F16(bytemuck::cast_slice(bytes)),
+            Self::Blocks(kind) => Floats::Blocks(kind, bytes),
+            _ => Floats::F32(bytemuck::cast_slice(bytes)),
+        }
+    }
+
+    /// A number that no other type has.
+    pub(crate) fn number(self) -> usize {
+        let plain = [Self::F32, Self::Bf16, Self::F16, Self::I64, Self::I32, Self::U8, Self::Bool];
+        match self {
+            Self::Blocks(kind) => plain.len() + kind as usize,
+            _ => plain.iter().take_while(|&&other| other != self).count(),
+        }
+    }
+
+    pub(crate) fn is_blocks(self) -> bool {
+        matches!(self, Self::Blocks(_))
     }
 
     /// The one element of this type that `bytes` hold.
@@ -153,12 +185,13 @@ impl ElementType {
             Self::I64 => bytemuck::pod_read_unaligned::<i64>(bytes) as f32,
             Self::I32 => bytemuck::pod_read_unaligned::<i32>(bytes) as f32,
             Self::U8 | Self::Bool => bytes[0].into(),
+            Self::Blocks(_) => unreachable!("blocks have no single elements"),
         }
     }
 
     /// Whether this is a [`Float`] type.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::Bf16 | Self::F16)
+        matches!(self, Self::F32 | Self::Bf16 | Self::F16 | Self::Blocks(_))
     }
 
     /// Whether this is an [`Integer`] type.

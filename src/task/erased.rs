@@ -9,8 +9,8 @@ use super::inference::{Inferred, infer};
 use super::operator::{Declared, FromFrame, GraphRule};
 use super::setup::SetupFrame;
 use super::{
-    Backward, BackwardKernel, Cpu, Fused, Kernel, Linearity, Mixing, Operator, Pair, Reduced, Signature, SlotAxis,
-    TensorType, View, ViewRule,
+    Backward, BackwardKernel, Bags, Cpu, Fused, Kernel, Linearity, Mixing, Need, Operator, Pair, Reduced, Signature,
+    SlotAxis, TensorType, View, ViewRule,
 };
 use crate::error::{bail, ensure};
 use crate::{Error, ErrorKind, Result};
@@ -84,6 +84,31 @@ pub(crate) trait AnyOperator: Any + Send + Sync {
         Linearity::Unknown
     }
 
+    fn is_total(&self) -> bool {
+        false
+    }
+
+    fn need(&self, _slot: &str) -> Need {
+        Need::default()
+    }
+
+    fn looks_up(&self) -> Option<Bags> {
+        None
+    }
+
+    fn skips_rows(&self) -> bool {
+        false
+    }
+
+    fn only_appends(&self) -> bool {
+        false
+    }
+
+    /// Whether it is differentiable, but its kernel is not.
+    fn only_predicts(&self) -> bool {
+        false
+    }
+
     fn fuse(&self, _pair: &Pair<'_>) -> Option<Fused> {
         None
     }
@@ -152,9 +177,19 @@ pub(crate) trait AnyKernel: Any + Send {
 pub(crate) trait Processor {
     fn has_kernel(&self, operator: &DynOperator) -> bool;
     fn kernel(&self, operator: &DynOperator, frame: SetupFrame<'_>) -> Result<Box<dyn AnyKernel>>;
+
+    /// If activations are stored as `bf16` here: how many elements its caches hold while they are widened for a kernel.
+    fn narrow_strip(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl Processor for Cpu {
+    fn narrow_strip(&self) -> Option<usize> {
+        (self.engine.precision() == slotgrad_kernels::Precision::Bf16 && !self.is_interpreter())
+            .then(|| self.threads() << 16)
+    }
+
     fn has_kernel(&self, operator: &DynOperator) -> bool {
         operator.0.has_kernel_on(self) && !(self.prefers_definitions && operator.0.definition().is_some())
     }
@@ -176,6 +211,7 @@ pub type Meaning = fn(&dyn Any, &mut dyn Any);
 pub struct Host<O> {
     view: Option<fn(&O, &TensorType, usize) -> View>,
     kernel: Option<Instantiate>,
+    is_forward_only: bool,
     runs_on: fn(&Cpu) -> bool,
     definition: Option<Meaning>,
     derivative: Option<Meaning>,
@@ -184,7 +220,14 @@ pub struct Host<O> {
 #[allow(missing_docs)]
 impl<O: Declared> Host<O> {
     pub fn without_kernel() -> Self {
-        Self { view: None, kernel: None, runs_on: |_| false, definition: None, derivative: None }
+        Self {
+            view: None,
+            kernel: None,
+            is_forward_only: false,
+            runs_on: |_| false,
+            definition: None,
+            derivative: None,
+        }
     }
 
     pub fn view() -> Self
@@ -200,7 +243,7 @@ impl<O: Declared> Host<O> {
     }
 
     pub fn forward_only<K: Kernel<Op = O, Device = Cpu>>() -> Self {
-        Self { kernel: Some(forward_only::<K>()), runs_on: K::runs_on, ..Self::without_kernel() }
+        Self { kernel: Some(forward_only::<K>()), is_forward_only: true, runs_on: K::runs_on, ..Self::without_kernel() }
     }
 
     pub fn differentiable<K: BackwardKernel<Op = O, Device = Cpu>>() -> Self {
@@ -295,6 +338,30 @@ impl<O: Operator> AnyOperator for O {
 
     fn linearity(&self) -> Linearity {
         super::Rules::linearity(self)
+    }
+
+    fn is_total(&self) -> bool {
+        super::Rules::is_total(self)
+    }
+
+    fn need(&self, slot: &str) -> Need {
+        super::Rules::need(self, slot)
+    }
+
+    fn looks_up(&self) -> Option<Bags> {
+        super::Rules::looks_up(self)
+    }
+
+    fn skips_rows(&self) -> bool {
+        super::Rules::skips_rows(self)
+    }
+
+    fn only_appends(&self) -> bool {
+        super::Rules::only_appends(self)
+    }
+
+    fn only_predicts(&self) -> bool {
+        O::host().is_forward_only && O::signature().is_differentiable()
     }
 
     fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {

@@ -106,3 +106,38 @@ pub enum Reduced {
         total: &'static str,
     },
 }
+
+/// Where an operator reads an operand, beyond what its [`Mixing`] says.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Need {
+    /// An axis along which each position is read only for the same position of the outputs.
+    pub(crate) apart: Option<usize>,
+    pub(crate) mask: Option<Mask>,
+}
+
+/// Another operand that says where the first has any effect.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mask {
+    pub slot: &'static str,
+    /// There is none where the mask has this value.
+    pub unless: i64,
+    /// For each axis of the first, that of the mask. `None` if they have the same leading axes.
+    pub axes: Option<&'static [Option<usize>]>,
+}
+
+impl Need {
+    /// Only where the operand in `slot`, which has the same leading axes, is not `unless`.
+    pub(crate) fn masked(slot: &'static str, unless: i64) -> Self {
+        Self { apart: None, mask: Some(Mask { slot, unless, axes: None }) }
+    }
+}
+
+/// How a lookup combines the rows of its table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bags {
+    /// Each id gives its own row.
+    Single,
+    /// Those along the last axis of the ids are summed.
+    Sum,
+    Mean,
+}

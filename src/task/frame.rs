@@ -48,14 +48,15 @@ pub(crate) enum Access {
 pub(crate) struct Part {
     pub region: Region,
     pub access: Access,
+    pub element: ElementType,
     pub layout: Layout,
     /// The region holds stale bytes that the task has not yet taken on to write.
     stale: AtomicBool,
 }
 
 impl Part {
-    pub fn new(region: Region, access: Access, layout: Layout) -> Self {
-        Self { region, access, layout, stale: AtomicBool::new(false) }
+    pub fn new(region: Region, access: Access, element: ElementType, layout: Layout) -> Self {
+        Self { region, access, element, layout, stale: AtomicBool::new(false) }
     }
 
     pub fn is_stale(&self) -> bool {
@@ -377,7 +378,12 @@ impl<'a> SlotFrame<'a> {
     /// The bytes of the `part` of the first operand, if the task writes it, and whether they are stale. The caller
     /// takes on to write them, so they are stale only once.
     pub fn write(&mut self, part: Which) -> Option<(SpanMut<'_>, Store)> {
-        let part = part.of(self.operands.first()?).filter(|part| part.access != Access::Read)?;
+        self.write_at(0, part)
+    }
+
+    /// The same for any operand.
+    pub fn write_at(&mut self, operand: usize, part: Which) -> Option<(SpanMut<'_>, Store)> {
+        let part = part.of(self.operands.get(operand)?).filter(|part| part.access != Access::Read)?;
         let store = if part.is_stale() { Store::Overwrite } else { Store::Add };
         part.set_stale(false);
         // SAFETY: the region lies in an exclusively borrowed space, overlaps no other part of this task, and can be

@@ -9,7 +9,7 @@ use super::erased::{DynOperator, Host};
 use super::frame::Frame;
 use super::inference::SizesFrame;
 use super::setup::SetupFrame;
-use super::{DeviceKind, Fused, Linearity, Mixing, Pair, Reduced, Signature, SlotAxis, TensorType, View};
+use super::{Bags, DeviceKind, Fused, Linearity, Mixing, Need, Pair, Reduced, Signature, SlotAxis, TensorType, View};
 use crate::error::bail;
 use crate::{Error, ErrorKind, Result};
 
@@ -90,6 +90,36 @@ pub trait Rules: Declared {
     /// In which operands the operator is linear.
     fn linearity(&self) -> Linearity {
         Linearity::Unknown
+    }
+
+    /// Whether any finite operands give finite results and slopes, which follow a small change of an operand only a little. An
+    /// activation does, and a logarithm or a division does not. The planner may then give the operator zeros at positions
+    /// that are masked out later, and in [`Precision::Bf16`](crate::Precision::Bf16) store its tensors as `bf16`.
+    fn is_total(&self) -> bool {
+        matches!(self.linearity(), Linearity::Sum | Linearity::Product | Linearity::Affine)
+    }
+
+    #[doc(hidden)]
+    fn need(&self, _slot: &str) -> Need {
+        Need::default()
+    }
+
+    /// If it is a lookup of its first operand, the ids, in its second, the table.
+    #[doc(hidden)]
+    fn looks_up(&self) -> Option<Bags> {
+        None
+    }
+
+    /// Whether its kernel can leave out the rows that nobody needs, which it is told with its first operand.
+    #[doc(hidden)]
+    fn skips_rows(&self) -> bool {
+        false
+    }
+
+    /// Whether its kernel writes its states only beyond what earlier calls have, and only finite values.
+    #[doc(hidden)]
+    fn only_appends(&self) -> bool {
+        false
     }
 
     /// Offers one operator in place of two, where a tensor goes from the first to the second and nowhere else. It is

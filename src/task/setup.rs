@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use slotgrad_kernels::Packing;
 use smallvec::SmallVec;
 
 use super::layout::{ByAxis, Layout};
@@ -21,11 +22,22 @@ pub struct SlotSetup {
     pub(crate) needs_grad: bool,
     pub(crate) order: ByAxis,
     pub(crate) strided: bool,
+    /// The planner stores it and its gradient as `bf16`.
+    pub(crate) is_narrow: bool,
+    pub(crate) grad_element: ElementType,
+    /// Along so many leading axes, the kernel gives each position its own results, and could take them a few at a time.
+    pub(crate) separable: usize,
+    /// It is a weight that, like the operator's others, seldom changes.
+    pub(crate) is_steady: bool,
+    pub(crate) kept: Option<Packing>,
 }
 
 impl SlotSetup {
     pub(crate) fn new(element: ElementType, present: Layout, needs_grad: bool) -> Self {
-        Self { element, held: element, order: (0..present.sizes.len()).collect(), present, needs_grad, strided: false }
+        let (order, (strided, is_narrow, separable, is_steady, kept)) =
+            ((0..present.sizes.len()).collect(), Default::default());
+        let (held, grad_element) = (element, ElementType::F32);
+        Self { element, held, order, present, needs_grad, strided, is_narrow, grad_element, separable, is_steady, kept }
     }
 
     /// The size of each axis.
@@ -70,12 +82,32 @@ impl SlotSetup {
         self.strided = true;
     }
 
-    /// Takes an input of `bf16` or `f16` as it lies, which spares its copy in `f32`. The kernel must then read it with
+    /// Takes an input of `bf16`, `f16` or blocks as it lies, which spares its copy in `f32`. The kernel must then read it with
     /// [`read_narrow`](super::SlotView::read_narrow).
     pub fn accept_narrow(&mut self) {
         if self.element == ElementType::F32 && self.held.is_float() {
             self.element = self.held;
         }
+    }
+
+    /// Writes an output as `bf16`, if that is how it is stored. Says whether it is.
+    pub(crate) fn write_narrow(&mut self) -> bool {
+        if self.is_narrow {
+            self.element = ElementType::Bf16;
+        }
+        self.is_narrow
+    }
+
+    /// The same for the gradient, which the kernel reads or writes.
+    pub(crate) fn accept_narrow_grad(&mut self) {
+        if self.is_narrow {
+            self.grad_element = ElementType::Bf16;
+        }
+    }
+
+    /// Asks for memory that lasts for as long as the operator's weights stay the same, if they are steady.
+    pub(crate) fn keep(&mut self, packing: Option<Packing>) {
+        self.kept = packing.filter(|_| self.is_steady);
     }
 
     /// The strides of the tensor as it has been asked for so far.

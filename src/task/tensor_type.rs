@@ -117,7 +117,7 @@ impl TensorType {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.count() * self.element.bytes()
+        self.element.bytes_of(self.count())
     }
 
     /// Refuses a tensor so large that its strides or bytes could overflow, even if another axis is empty.

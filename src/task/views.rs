@@ -5,6 +5,8 @@
 
 use std::marker::PhantomData;
 
+use slotgrad_kernels::AnyTarget;
+
 use super::frame::{Frame, SlotFrame, Which};
 use super::span::SpanMut;
 use super::{Cpu, DeviceKind, Element, ElementType, Floats, Store};
@@ -107,12 +109,78 @@ impl<'a, P> SlotView<'a, f32, P> {
     where
         P: Readable,
     {
-        let bytes = self.0.frame.read(0, Which::Value).and_then(|span| span.host()).expect(GRANTED);
-        match self.element() {
-            ElementType::Bf16 => Floats::Bf16(bytemuck::cast_slice(bytes)),
-            ElementType::F16 => Floats::F16(bytemuck::cast_slice(bytes)),
-            _ => Floats::F32(self.read()),
+        self.0.read_narrow().expect(GRANTED)
+    }
+
+    /// For an output that the kernel may have asked to [`write_narrow`](super::SlotSetup::write_narrow).
+    pub(crate) fn overwrite_narrow(&mut self) -> AnyTarget<'_>
+    where
+        P: Writable,
+    {
+        self.0.any_target(Which::Value).expect(GRANTED)
+    }
+
+    pub(crate) fn grad_narrow(&self) -> Floats<'a>
+    where
+        P: GradientReadable,
+    {
+        self.0.floats(Which::Gradient).expect(GRANTED)
+    }
+
+    pub(crate) fn needed_rows(&self) -> Option<&'a [u8]> {
+        self.0.needed_rows()
+    }
+
+    /// The memory that the kernel has asked to [`keep`](super::SlotSetup::keep) with this weight. `fill` is called first unless
+    /// it has been since the weights last changed.
+    pub(crate) fn kept(&mut self, fill: impl FnOnce(&mut [f32])) -> Option<&[f32]> {
+        let (header, values) =
+            Cpu::slice_mut::<f32>(self.0.frame.write_at(1, Which::Value)?.0).split_at_mut(KEPT_HEADER);
+        if header[0] == 0.0 {
+            fill(values);
+            header[0] = 1.0;
         }
+        Some(values)
+    }
+}
+
+/// The elements before what a kernel keeps. The first is 0 until that has been filled.
+pub(crate) const KEPT_HEADER: usize = 16;
+
+impl<'a, P> OptionalView<'a, f32, P> {
+    /// See [`SlotView::read_narrow`].
+    pub fn read_narrow(&self) -> Option<Floats<'a>>
+    where
+        P: Readable,
+    {
+        self.floats(Which::Value)
+    }
+
+    pub(crate) fn grad_target_narrow(&mut self) -> Option<AnyTarget<'_>>
+    where
+        P: GradientWritable,
+    {
+        self.any_target(Which::Gradient)
+    }
+
+    /// With the first operand of an operator that skips rows: a byte for each row, which is 0 if nobody needs its results.
+    pub(crate) fn needed_rows(&self) -> Option<&'a [u8]> {
+        self.frame.read(1, Which::Value).map(Cpu::slice)
+    }
+
+    fn floats(&self, part: Which) -> Option<Floats<'a>> {
+        let bytes = self.frame.read(0, part)?.host()?;
+        Some(part.of(&self.frame.operands()[0])?.element.floats(bytes))
+    }
+
+    fn any_target(&mut self, part: Which) -> Option<AnyTarget<'_>> {
+        let element = part.of(self.frame.operands().first()?)?.element;
+        let (bytes, store) = self.frame.write(part)?;
+        let store = if part == Which::Value { Store::Overwrite } else { store };
+        Some(match element {
+            ElementType::Bf16 => AnyTarget::Bf16(Cpu::slice_mut(bytes), store),
+            _ => Cpu::target(bytes, store).into(),
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::nodes::{Backward, GradientSum, Gradients};
-use super::program::{Added, Program};
+use super::program::{Added, Lookup, Program};
 use super::scan::Loop;
 use crate::Result;
 use crate::graph::analysis::mark_dependents;
@@ -96,7 +96,11 @@ impl Program<'_> {
         let (mut reverse, nowhere) = (Reverse::run(self, 0, &seeds, &sources)?, Node::nowhere());
         for (index, source) in goal.graph.sources.iter().enumerate() {
             // A gradient that goes to the caller's buffer is a sum even of one term, which gives it a value of its own.
-            gradients[source.value] = goal.wants_gradient(index).then(|| reverse.sum(&nowhere, source.value));
+            let is_whole = goal.wants_gradient(index) && !goal.is_by_rows(index);
+            gradients[source.value] = is_whole.then(|| reverse.sum(&nowhere, source.value));
+        }
+        for position in (0..reverse.program.backward).filter(|_| goal.by_rows.contains(&true)) {
+            reverse.add_lookup(&nowhere, position);
         }
         for (value, gradient) in gradients.iter_mut().enumerate().filter(|_| goal.is_inspected) {
             *gradient = gradient.or_else(|| reverse.gradient(&nowhere, value));
@@ -131,6 +135,19 @@ impl<'p, 'a> Reverse<'p, 'a> {
 
     pub fn add_term(&mut self, value: ValueId, term: ValueId) {
         self.terms.get_mut(&value).into_iter().for_each(|terms| terms.push(term));
+    }
+
+    /// Notes the node at `position` if it looks up a table whose gradient is wanted by rows.
+    fn add_lookup(&mut self, beside: &Node, position: usize) -> Option<()> {
+        let (goal, node) = (self.program.goal, &self.program.nodes[position]);
+        let (bags, ids, y) = (node.operator.0.looks_up()?, node.slots[0][0], node.outputs().next()?);
+        let source = self
+            .program
+            .source_of(node.slots[1][0])
+            .filter(|&source| goal.is_by_rows(source) && goal.wants_gradient(source))?;
+        let gradient = self.gradient(beside, y)?;
+        self.program.lookups.push(Lookup { source, bags, ids, gradient });
+        Some(())
     }
 
     /// The node that computes `value`, which must be one of this pass.

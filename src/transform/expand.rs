@@ -118,6 +118,7 @@ impl Program<'_> {
         // A second derivative runs a definition again, and that must neither change a state twice nor see it changed.
         let differentiated = Vec::from_iter(self.gradient_nodes().flat_map(|node| node.slots[0].iter().copied()));
         let reached = if differentiated.is_empty() { Vec::new() } else { self.goal.graph.reaching(&differentiated) };
+        self.only_predicts = self.seeds.is_empty() && differentiated.is_empty() && self.goal.mode == Mode::Evaluation;
         for node in std::mem::take(&mut self.nodes) {
             let only_reads = node.statistics().next().is_some() && self.goal.mode_of(&node) == Mode::Evaluation;
             let is_reached = || node.outputs().any(|value| reached.get(value) == Some(&true));
@@ -131,7 +132,10 @@ impl Program<'_> {
 
     /// Adds `node`, or its definition if its device has no kernel for it. It lies inside `depth` definitions.
     pub(super) fn add_expanded(&mut self, node: Node, depth: usize) -> Result<()> {
-        let has_kernel = || self.processors[self.goal.device_of(&node)].has_kernel(&node.operator);
+        let has_kernel = || {
+            self.processors[self.goal.device_of(&node)].has_kernel(&node.operator)
+                && (self.only_predicts || !node.operator.0.only_predicts())
+        };
         match node.operator.0.definition().filter(|_| !has_kernel()) {
             Some(definition) => self.add_definition(&node, definition, depth),
             None => {

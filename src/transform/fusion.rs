@@ -6,8 +6,10 @@ use super::program::Program;
 use super::second_order::has_second_order;
 use crate::graph::analysis::flags;
 use crate::graph::{Node, ValueId};
-use crate::task::signature::Argument;
-use crate::task::{ElementType, Fused, Member, Pair, Role, Slot, Value};
+use crate::task::signature::{Argument, Flag};
+use crate::task::{ElementType, Fused, Linearity, Member, Pair, Role, Slot, Value, View};
+
+type Positions = SmallVec<[usize; 2]>;
 
 pub(super) fn fuse(program: &mut Program<'_>) {
     // Which values a gradient of a gradient reaches is known only once it has been spelled out.
@@ -20,8 +22,8 @@ pub(super) fn fuse(program: &mut Program<'_>) {
     let nodes = std::mem::take(&mut program.nodes).into_iter().map(Some).collect();
     let mut fuser = Fuser { program, has_gradients, nodes, producers, constant, uses, needs_gradient };
     for second in 0..fuser.nodes.len() {
-        while let Some((first, fused)) = fuser.offer(second) {
-            fuser.replace(first, second, fused);
+        while let Some((absorbed, fused)) = fuser.offer(second) {
+            fuser.replace(&absorbed, second, fused);
         }
     }
     program.nodes = fuser.nodes.into_iter().flatten().collect();
@@ -40,8 +42,8 @@ struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    /// A node that can absorb one of the producers of the node at `position`, and that producer's position.
-    fn offer(&self, position: usize) -> Option<(usize, Node)> {
+    /// A node that can absorb one of the producers of the node at `position`, and the positions of the nodes that it absorbs.
+    fn offer(&self, position: usize) -> Option<(Positions, Node)> {
         let second = self.nodes[position].as_ref()?;
         // The latest producer comes first: moving it keeps its inputs alive for the shortest time.
         // A narrow float must be rounded, which a kernel that never stores it would not do.
@@ -50,8 +52,11 @@ impl Fuser<'_> {
         let mut links = SmallVec::<[_; 8]>::from_iter(second.reads().filter(|&link| !is_narrow(link)));
         links.sort_by_key(|&link| std::cmp::Reverse(self.producers[link]));
         links.into_iter().find_map(|link| {
+            let mut absorbed = self.reshapes_before(second, link);
+            let made = absorbed.last().map_or(Some(link), |&view| self.nodes[view].as_ref()?.reads().next())?;
             let producer =
-                self.producers[link].filter(|&producer| self.constant[producer] == self.constant[position])?;
+                self.producers[made].filter(|&producer| self.constant[producer] == self.constant[position])?;
+            absorbed.push(producer);
             let first = self.nodes[producer].as_ref()?;
             let mut modes = [first, second].into_iter().filter(|node| node.signature().takes(Argument::Mode));
             let goal = self.program.goal;
@@ -70,15 +75,50 @@ impl Fuser<'_> {
             let mut offers = [first, second].into_iter().filter_map(|node| node.operator.0.fuse(&pair));
             // This looks at every operand, so a node with very many must not pay for it on each link.
             offers
-                .find_map(|offer| self.accept(offer, first, second))
-                .filter(|_| self.can_move(first, second))
-                .map(|fused| (producer, fused))
+                .find_map(|offer| self.accept(offer, first, second, link))
+                .filter(|_| self.can_move(first, second, made != link))
+                .map(|fused| (absorbed, fused))
         })
     }
 
+    /// A loss takes its logits as rows, whatever their leading axes are. So if `link` is the logits of `second`, and only a
+    /// reshaping of a layer's rows, this gives the views that lead back to that layer.
+    fn reshapes_before(&self, second: &Node, link: ValueId) -> Positions {
+        let (types, mut views, mut value) = (&self.program.types, Positions::new(), link);
+        if !second.bindings().any(|(slot, own)| own == link && slot.has(&Flag::Logits)) {
+            return views;
+        }
+        while let Some((position, Some(node))) =
+            self.producers[value].filter(|_| self.uses[value] == 1).map(|own| (own, &self.nodes[own]))
+        {
+            if node.operator.0.linearity() == Linearity::Affine {
+                return views;
+            }
+            let Some(input) = node.reads().next().filter(|_| node.construct().is_none() && node.outputs().count() == 1)
+            else {
+                break;
+            };
+            let (from, to) = (&types[input], &types[value]);
+            let is_reshape = match node.operator.0.view(from, 0) {
+                Some(View::Reshape) => true,
+                Some(View::Permute(order)) => order.is_sorted(),
+                _ => false,
+            };
+            let keeps_rows = from.element() == to.element() && from.by_axis().last() == to.by_axis().last();
+            if !is_reshape || !keeps_rows || self.needs_gradient[input] != self.needs_gradient[value] {
+                break;
+            }
+            views.push(position);
+            value = input;
+        }
+        Positions::new()
+    }
+
     /// Whether `first` can run as late as `second`, and nothing else needs its outputs.
-    fn can_move(&self, first: &Node, second: &Node) -> bool {
-        let private = |value: ValueId| self.uses[value] == second.reads().filter(|&read| read == value).count();
+    fn can_move(&self, first: &Node, second: &Node, is_viewed: bool) -> bool {
+        let private = |value: ValueId| {
+            self.uses[value] == second.reads().filter(|&read| read == value).count() + usize::from(is_viewed)
+        };
         let mut states = first.bindings().filter(|(slot, _)| slot.role() == Role::State);
         let setting = |node: &Node| (node.marks, self.program.goal.device_of(node));
         setting(first) == setting(second)
@@ -87,7 +127,7 @@ impl Fuser<'_> {
     }
 
     /// The offered node, if it can stand for the pair.
-    fn accept(&self, offer: Fused, first: &Node, second: &Node) -> Option<Node> {
+    fn accept(&self, offer: Fused, first: &Node, second: &Node, link: ValueId) -> Option<Node> {
         let has_kernel = self.program.processors[self.program.goal.device_of(second)].has_kernel(&offer.operator);
         if !has_kernel || (self.has_gradients && !has_second_order(&offer.operator)) {
             return None;
@@ -103,18 +143,18 @@ impl Fuser<'_> {
         let Node { id, origin, marks, .. } = if first.origin.scope.is_empty() { second } else { first };
         let node = Node { operator: offer.operator, slots, id: *id, origin: origin.clone(), label, marks: *marks };
 
+        let is_between = |value: ValueId| value == link || first.outputs().any(|output| output == value);
         let is_given = |(slot, value): (&Slot, ValueId)| {
             let kind = |role: Role| if role.is_read() { Role::Input } else { role };
             let mut given = first.bindings().chain(second.bindings());
-            given.any(|(its, other)| other == value && kind(its.role()) == kind(slot.role()))
-                && !first.outputs().any(|link| link == value)
+            given.any(|(its, other)| other == value && kind(its.role()) == kind(slot.role())) && !is_between(value)
         };
         let keeps_outputs =
             second.outputs().all(|value| self.uses[value] == 0 || node.outputs().any(|kept| kept == value));
         let flows = |node: &Node, value| node.differentiable(|_| true).any(|other| other == value);
         let keeps_gradients = [first, second].into_iter().all(|old| {
             let mut needed = old.differentiable(|_| true).filter(|&value| self.needs_gradient[value]);
-            needed.all(|value| flows(&node, value) || first.outputs().any(|link| link == value))
+            needed.all(|value| flows(&node, value) || is_between(value))
         });
         if random.len() > 1 || !node.bindings().all(is_given) || !keeps_outputs || !keeps_gradients {
             return None;
@@ -124,8 +164,8 @@ impl Fuser<'_> {
         node.has_outputs(&inferred, types).then_some(node)
     }
 
-    fn replace(&mut self, first: usize, second: usize, fused: Node) {
-        for old in [first, second].map(|position| self.nodes[position].take()).into_iter().flatten() {
+    fn replace(&mut self, absorbed: &[usize], second: usize, fused: Node) {
+        for old in absorbed.iter().chain([&second]).filter_map(|&position| self.nodes[position].take()) {
             old.operands().for_each(|value| self.uses[value] -= 1);
         }
         fused.operands().for_each(|value| self.uses[value] += 1);

@@ -23,6 +23,12 @@ pub enum Optimization {
     CheapRecomputation,
     /// Lets tensors that are never live together share their place in the arena.
     Liveness,
+    /// Has linear layers leave out the rows whose results are masked or cut away later, such as those of padding.
+    NeededRows,
+    /// Packs and folds frozen weights, and those of an inference session, once rather than in every call. It keeps that copy.
+    Packing,
+    /// In [`Precision::Bf16`](crate::Precision::Bf16) on a CPU, stores large activations and their gradients as `bf16`.
+    NarrowStorage,
 }
 
 impl Optimization {
@@ -36,6 +42,9 @@ impl Optimization {
         Self::InPlace,
         Self::CheapRecomputation,
         Self::Liveness,
+        Self::NeededRows,
+        Self::Packing,
+        Self::NarrowStorage,
     ];
 }
 
@@ -56,7 +65,11 @@ pub(crate) struct Goal<'a> {
     pub seeds: &'a [ValueId],
     /// For each source, whether its gradient is wanted.
     pub differentiated: &'a [bool],
-    /// Those gradients live in the arena, each only until it is complete.
+    /// For each source, whether it is a table that is only looked up, and whose gradient is wanted as the rows of those lookups.
+    pub by_rows: &'a [bool],
+    /// For each source, whether it seldom changes, so that kernels may keep what they make of it.
+    pub steady: &'a [bool],
+    /// The gradients live in the arena, each only until it is complete.
     pub transient_gradients: bool,
     pub mode: Mode,
     /// For each source, whether it is a frozen statistic. A node that has one runs in evaluation mode.
@@ -121,6 +134,8 @@ impl<'a> Goal<'a> {
             external_outputs: false,
             seeds: &[],
             differentiated: &[],
+            by_rows: &[],
+            steady: &[],
             transient_gradients: false,
             mode,
             frozen: &[],
@@ -139,6 +154,10 @@ impl<'a> Goal<'a> {
 
     pub fn wants_gradient(&self, source: usize) -> bool {
         self.differentiated.get(source) == Some(&true)
+    }
+
+    pub fn is_by_rows(&self, source: usize) -> bool {
+        self.by_rows.get(source) == Some(&true)
     }
 
     pub fn mode_of(&self, node: &Node) -> Mode {

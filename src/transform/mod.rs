@@ -1,7 +1,7 @@
 //! The passes from a graph to a [`Program`]: the nodes that a goal needs, at its sizes, with every gradient spelled out.
 //!
 //! ```text
-//! prune -> expand definitions -> gather scans -> common subexpressions -> fusion -> differentiate -> prune
+//! prune -> expand definitions -> gather scans -> common subexpressions -> fusion -> needed rows -> differentiate -> prune
 //! ```
 //!
 //! The program is verified between them. No pass knows any operator, except through its signature, its rules and its
@@ -14,9 +14,11 @@ mod fusion;
 mod goal;
 mod graft;
 mod inline;
+mod needed;
 pub(crate) mod nodes;
 mod program;
 mod prune;
+mod row_mask;
 pub(crate) mod scan;
 mod second_order;
 mod subexpressions;
@@ -36,19 +38,15 @@ pub(crate) fn transform<'a>(goal: &'a Goal<'a>, processors: &'a [&'a dyn Process
     program.expand_all()?;
     program.gather_scans(0)?;
     verify::program(&program, "expanding definitions")?;
-    type Rewrite = fn(&mut Program<'_>);
-    let passes: [(_, Rewrite, _); 2] = [
-        (Optimization::CommonSubexpressions, subexpressions::merge, "common subexpressions"),
-        (Optimization::Fusion, fusion::fuse, "fusion"),
-    ];
-    for (_, pass, name) in passes.into_iter().filter(|(optimization, ..)| goal.allows(*optimization)) {
-        let before = program.nodes.len();
-        pass(&mut program);
-        // Each change that these make removes a node.
-        if program.nodes.len() != before {
-            verify::program(&program, name)?;
-        }
+    if goal.allows(Optimization::CommonSubexpressions) {
+        program.rewrite(subexpressions::merge, "common subexpressions")?;
     }
+    // Only operators that are not fused yet say what they do along each axis.
+    let needs = needed::Needs::of(&program);
+    if goal.allows(Optimization::Fusion) {
+        program.rewrite(fusion::fuse, "fusion")?;
+    }
+    needs.add_row_masks(&mut program);
     program.spell_out_gradients(0)?;
     program.add_backward()?;
     program.remove_grafts()?;
@@ -56,4 +54,13 @@ pub(crate) fn transform<'a>(goal: &'a Goal<'a>, processors: &'a [&'a dyn Process
     verify::order(&program, "differentiating")?;
     program.settle();
     Ok(program)
+}
+
+impl Program<'_> {
+    /// Runs a pass of which each change removes a node.
+    fn rewrite(&mut self, pass: fn(&mut Program<'_>), name: &str) -> Result<()> {
+        let before = self.nodes.len();
+        pass(self);
+        if self.nodes.len() == before { Ok(()) } else { verify::program(self, name) }
+    }
 }

@@ -1,6 +1,6 @@
 //! The nodes that a goal needs, at its sizes, and the means to add more.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use smallvec::smallvec;
 
 use super::nodes::{Backward, Viewed};
@@ -12,7 +12,7 @@ use crate::graph::construct::Construct;
 use crate::graph::{Definition, Literal, Marks, Node, Slots, SourceKind, ValueId};
 use crate::task::erased::Processor;
 use crate::task::signature::Argument;
-use crate::task::{DynOperator, ElementType, Extent, TensorType, View};
+use crate::task::{Bags, DynOperator, ElementType, Extent, TensorType, View};
 
 /// A graph at fixed sizes. Each value of the goal's graph keeps its id, and those that the passes add come after them.
 pub(crate) struct Program<'a> {
@@ -32,8 +32,23 @@ pub(crate) struct Program<'a> {
     pub spare_outputs: Vec<ValueId>,
     /// By value of the graph: its gradient in the backward pass, if that is wanted or inspected.
     pub gradients: Vec<Option<ValueId>>,
+    /// What stands for the gradients of the tables that the goal wants by rows.
+    pub lookups: Vec<Lookup>,
+    /// By the output of a node that skips rows: the mask of those that are needed.
+    pub row_masks: HashMap<ValueId, ValueId>,
+    /// Nothing is differentiated, and the mode is evaluation.
+    pub only_predicts: bool,
     /// The analyses of the final nodes.
     pub settled: Settled,
+}
+
+/// One use of a table: its ids, and the gradient of its result.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookup {
+    pub source: usize,
+    pub bags: Bags,
+    pub ids: ValueId,
+    pub gradient: ValueId,
 }
 
 /// What a value is that a pass has added.
@@ -86,8 +101,24 @@ impl<'a> Program<'a> {
         let mut nodes = Vec::with_capacity(graph.nodes.len());
         nodes.extend(graph.nodes.iter().zip(chosen(false)).filter(|(_, kept)| *kept).map(|(node, _)| node.clone()));
         let (outputs, seeds) = (goal.outputs.to_vec(), goal.seeds.to_vec());
-        let (added, backward, spare_outputs, gradients, settled) = Default::default();
-        Ok(Self { goal, processors, types, added, nodes, backward, outputs, seeds, spare_outputs, gradients, settled })
+        let (added, backward, spare_outputs, gradients, lookups, row_masks, only_predicts, settled) =
+            Default::default();
+        Ok(Self {
+            goal,
+            processors,
+            types,
+            added,
+            nodes,
+            backward,
+            outputs,
+            seeds,
+            spare_outputs,
+            gradients,
+            lookups,
+            row_masks,
+            only_predicts,
+            settled,
+        })
     }
 
     /// Ends the passes.
@@ -104,7 +135,9 @@ impl<'a> Program<'a> {
 
     /// The values that must be computed.
     pub fn roots(&self) -> impl Iterator<Item = ValueId> {
-        self.outputs.iter().chain(&self.seeds).chain(self.gradients.iter().flatten()).copied()
+        let lookups = self.lookups.iter().flat_map(|lookup| [&lookup.ids, &lookup.gradient]);
+        let gradients = self.gradients.iter().flatten().chain(lookups);
+        self.outputs.iter().chain(&self.seeds).chain(gradients).chain(self.row_masks.values()).copied()
     }
 
     /// For each value, how many nodes and roots have it.
@@ -168,6 +201,11 @@ impl<'a> Program<'a> {
         value.checked_sub(self.goal.graph.values.len()).map_or(value, |index| self.added[index].1)
     }
 
+    /// The position among the graph's sources of a value that is one.
+    pub fn source_of(&self, value: ValueId) -> Option<usize> {
+        if let Definition::Source(source) = self.goal.graph.values.get(value)?.definition { Some(source) } else { None }
+    }
+
     pub fn is_sizes(&self, value: ValueId) -> bool {
         let in_graph = || matches!(self.goal.graph.values[value].definition, Definition::Sizes(_));
         self.added(value).map_or_else(in_graph, |added| matches!(added, Added::Sizes))
@@ -178,7 +216,7 @@ impl<'a> Program<'a> {
         self.added(value).map_or_else(in_graph, |added| matches!(added, Added::Computed))
     }
 
-    pub(super) fn is_float(&self, value: ValueId) -> bool {
+    pub fn is_float(&self, value: ValueId) -> bool {
         self.types[value].element().is_float()
     }
 

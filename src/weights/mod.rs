@@ -12,9 +12,9 @@ use crate::error::{bail, ensure, listed};
 use crate::task::TensorType;
 use crate::{ElementType, Graph, Result};
 
-/// What to do about a weight that is held in `bf16` or `f16`, where `f32` is needed.
+/// What to do about a weight that is held in a narrow type, where `f32` is needed.
 pub(crate) const WIDEN: &str =
-    "in place of the builder's `load`, call `load_weights` on the session, which holds all in f32";
+    "in place of the builder's `load` or `compress`, call `load_weights` on the session, which holds all in f32";
 
 /// Where a new session's weights come from, in place of their initializers.
 pub(crate) trait Start: Send + Sync {
@@ -79,12 +79,17 @@ impl Weights {
         (element != ElementType::F32).then_some(element)
     }
 
+    /// The same, unless the user has asked for new values to be rounded to it.
+    pub(crate) fn exact_narrow_element(&self, name: &str) -> Option<ElementType> {
+        self.narrow_element(name).filter(|_| self.read().entry(name).is_some_and(|entry| !entry.rounds))
+    }
+
     pub(crate) fn set(&self, name: &str, values: &[f32]) -> Result<()> {
         let (store, position) = self.locate(name)?;
         let tensor = store.read().entries[position].whole_type().clone();
         let (needed, given) = (tensor.count(), values.len());
         ensure!(needed == given, Size, "`{name}` is {tensor}, so it needs {needed} values, but was given {given}");
-        if let Some(element) = self.narrow_element(name) {
+        if let Some(element) = self.exact_narrow_element(name) {
             bail!(Setting, "`{name}` is held as {element}, which would round its new values: {WIDEN}");
         }
         self.replace(&[name], |_, _, bytes| {

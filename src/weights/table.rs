@@ -38,6 +38,8 @@ pub(crate) struct Entry {
     pub provenance: Provenance,
     /// It may hold values beyond [`TAME`], from which an update could overflow.
     pub is_extreme: bool,
+    /// It is narrow because the user has asked for that, so new values may be rounded.
+    pub rounds: bool,
 }
 
 /// Who decided the values of an entry. A session that comes later in this order draws them again.
@@ -73,10 +75,18 @@ impl Entry {
 
     /// Fails if `bytes` are not fit to be the whole tensor: nothing may be NaN.
     pub fn check(&self, bytes: &[u8]) -> Result<()> {
-        let Some((position, value)) = finite::first_bad(&Engine::reference(), self.tensor.element(), bytes, true)
+        let Some((position, value)) =
+            finite::first_bad(&Engine::reference(), self.tensor.element(), bytes, !self.rounds)
         else {
             return Ok(());
         };
+        ensure!(
+            !self.rounds,
+            NonFinite,
+            "`{}` has a value near position {position} that is not finite as {}: check the values, or do not `compress` them",
+            self.name,
+            self.tensor.element()
+        );
         let (name, fix) = (&self.name, "take the values from a run that has not diverged");
         bail!(NonFinite, "`{name}` cannot be given {value}, which is at position {position} of its new values: {fix}")
     }
@@ -110,6 +120,14 @@ impl Entry {
     /// Gives the tensor its first values.
     fn draw(&mut self, init: &Init, engine: &Engine, drawing: Drawing) -> Result<()> {
         let (stream, whole) = (Stream::new(drawing.seed).named("weights").named(&self.name), self.whole_type().clone());
+        ensure!(
+            self.rounds || !whole.element().is_blocks(),
+            Setting,
+            "`{}` is held as {}, so it cannot be drawn anew: {}",
+            self.name,
+            whole.element(),
+            super::WIDEN
+        );
         let draw = |values: &mut [f32]| init.fill(engine, stream, &whole.sizes(), values);
         let provenance =
             drawing.provenance.max(if init.is_random() { Provenance::Nobody } else { Provenance::Provisional });
@@ -223,8 +241,12 @@ impl Table {
                         part: None,
                         provenance,
                         is_extreme: false,
+                        rounds: source.held.is_some_and(|held| held.rounds),
                     };
-                    entry.draw(init, engine, drawing)?;
+                    match source.held.is_some_and(|held| held.is_loaded) {
+                        true => entry.buffer.clear()?,
+                        false => entry.draw(init, engine, drawing)?,
+                    }
                     new.push(entry);
                     self.entries.len() + new.len() - 1
                 }
@@ -275,6 +297,23 @@ impl Table {
 
 /// Converts the elements of a dense tensor.
 pub(crate) fn convert(from: (ElementType, &[u8]), to: (ElementType, &mut [u8])) {
-    let transfer = Transfer::new(&[from.1.len() / from.0.bytes()], (from.0.into(), &[1]), (to.0.into(), &[1]));
-    transfer.run(&Engine::reference(), from.1, to.1, Store::Overwrite);
+    /// Whole blocks of every type.
+    const PIECE: usize = 1 << 12;
+    let count = match from.0 {
+        ElementType::Blocks(kind) => from.1.len() / kind.bytes() * kind.count(),
+        element => from.1.len() / element.bytes(),
+    };
+    if from.0 == to.0 || !(from.0.is_blocks() || to.0.is_blocks()) {
+        let transfer = Transfer::new(&[count], (from.0.into(), &[1]), (to.0.into(), &[1]));
+        return transfer.run(&Engine::reference(), from.1, to.1, Store::Overwrite);
+    }
+    let mut floats = [0.0; PIECE];
+    for (first, target) in (0..count).step_by(PIECE).zip(to.1.chunks_mut(to.0.bytes_of(PIECE))) {
+        let floats = &mut floats[..PIECE.min(count - first)];
+        from.0.floats(from.1).widen(first, floats);
+        match to.0 {
+            ElementType::Blocks(kind) => kind.quantize(floats, target),
+            element => convert((ElementType::F32, bytemuck::cast_slice(floats)), (element, target)),
+        }
+    }
 }

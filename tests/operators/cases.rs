@@ -119,6 +119,9 @@ batch_norm | {"axis": 1, "eps": 0.01, "momentum": 0.2} | x:2,3,5 weight:3 bias:3
 batch_norm | {"axis": 0, "mode": "evaluation"} | x:3,4 weight:3 running_mean:3 running_variance:+3
 attention | {"causal": true, "dropout": 0.2} | q:3,4,5,7 k:3,2,6,7 v:3,2,6,8
 attention | {"scale": 0.3} | q:2,3,4,6 k:2,3,5,6 v:2,3,5,7 mask:?2,3,4,5 bias:2,3,4,5
+cached_attention | {} | q:2,4,3,5 k:2,2,3,5 v:2,2,3,7 first:# keys:2,2,6,5 values:2,2,6,7 held:2,6
+cached_attention | {"scale": 0.3} | q:2,3,1,5 k:2,3,1,5 v:2,3,1,7 first:# keys:2,3,4,5 values:2,3,4,7 held:2,4 mask:?2,3,1,4 bias:2,3,1,4
+remember_tokens | null | held:2,6 first:# is_token:+2,3
 lstm | {"reverse": false} | gates:2,5,12 weight:12,3 bias:12 initial_hidden:2,3 initial_cell:2,3
 lstm | {"reverse": true} | gates:2,5,12 weight:12,3 lengths:#2
 gru | {"reverse": true} | gates:2,5,9 weight:9,3 bias:9 initial_hidden:2,3

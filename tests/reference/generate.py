@@ -418,6 +418,7 @@ def rarities(r, new):
         x = c.op("relu", c.op("add", normed(c, c.op("relu", normed(c, x, 4, False)), 4, False), x))
         c.op(activation, c.op("layer_norm", c.op(activation, dense(c, x, 3, 5)), c.normal(5), c.normal(5), axes=1))
     (c := new("trim")).op("sin", c.op("trim", c.normal(3, 7), dim=1, start=r.choice([1, -4]), end=r.randint(0, 2)))
+    (c := new("cached_attention")).op("cached_attention", c.normal(2, 4, 3, 5), c.normal(2, 2, 3, 5), c.normal(2, 2, 3, 6))
 
 
 def second_order(r, new):

@@ -134,6 +134,7 @@ OPS = {
     "group_norm": lambda x, w=None, b=None, *, groups, eps=1e-5: F.group_norm(x, groups, w, b, eps),
     "batch_norm": batch_norm,
     "attention": attention,
+    "cached_attention": partial(attention, causal=True),
     "multi_head_attention": multi_head_attention,
     "amin": lambda x, dims, keepdim=False: x.amin(dims, keepdim),
     "scatter_add": lambda x, index, values, dim: x.scatter_add(dim, index, values),

@@ -202,6 +202,15 @@ impl<'g> Model<'g> {
                     [inputs[0], inputs[1], inputs[2], extra.filter(|extra| !is_float(extra)), extra.filter(is_float)];
                 self.call(op, json!({ "causal": a.or("causal", false), "scale": a.maybe::<f64>("scale") }), &slots, &[])
             }
+            "cached_attention" => {
+                let [keys, values] = [1, 2].map(|at| inputs[at].map(sizes).unwrap_or_default());
+                let state = |name: &str, sizes: &[usize]| Some(self.g.state(name, sizes, Init::constant(1.0)).into());
+                let room = keys[2] + 2;
+                let [all_keys, all_values] = [("keys", &keys), ("values", &values)]
+                    .map(|(name, own)| state(name, &[own[0], own[1], room, own[3]]));
+                let (first, held) = (Some(self.g.constant((), &[0i64]).erase()), state("held", &[keys[0], room]));
+                self.call(op, json!({}), &[inputs[0], inputs[1], inputs[2], first, all_keys, all_values, held], &[])
+            }
             "cross_entropy" => {
                 let mut attributes = json!({ "smoothing": a.or("label_smoothing", 0.0), "reduction": reduction });
                 if inputs[1].as_ref().is_some_and(is_float) {

@@ -5,11 +5,13 @@ mod arrays;
 mod batching;
 mod checkpoints;
 mod common;
+mod compression;
 #[cfg(unix)]
 mod crashes;
 mod diagnosis;
 mod encoding;
 mod generation;
+mod gguf;
 mod loading;
 mod pickles;
 mod pictures;

@@ -8,6 +8,7 @@ use half::{bf16, f16};
 
 use super::Element;
 use crate::Store;
+use crate::precision::narrowed;
 
 /// How many elements are converted at a time.
 pub const STAGE: usize = 256;
@@ -40,6 +41,7 @@ impl Reader<'_> {
             Element::I32 => self.read(values, |value: i32| value as f32),
             Element::U8 => self.read(values, |value: u8| value.into()),
             Element::Bool => self.read(values, |value: u8| value.min(1).into()),
+            Element::Blocks(_) => unreachable!("blocks are read whole"),
         }
     }
 
@@ -50,7 +52,7 @@ impl Reader<'_> {
             Element::I32 => self.read(values, |value: i32| value.into()),
             Element::U8 => self.read(values, |value: u8| value.into()),
             Element::Bool => self.read(values, |value: u8| value.min(1).into()),
-            Element::F32 | Element::Bf16 | Element::F16 => unreachable!("floats are read as floats"),
+            _ => unreachable!("floats are read as floats"),
         }
     }
 
@@ -87,9 +89,10 @@ impl Writer<'_> {
         let add = self.store == Store::Add;
         match self.element {
             Element::F32 => self.write(values, |old: f32, new| if add { old + new } else { new }),
-            Element::Bf16 => {
-                self.write(values, |old: bf16, new| bf16::from_f32(if add { old.to_f32() + new } else { new }))
+            Element::Bf16 if add => {
+                self.write(values, |old: u16, new| narrowed(f32::from_bits(u32::from(old) << 16) + new).to_bits())
             }
+            Element::Bf16 => self.write(values, |_: bf16, new| narrowed(new)),
             Element::F16 if self.stride == 1 && !add => {
                 cast_slice_mut::<_, f16>(self.bytes).convert_from_f32_slice(values)
             }
@@ -108,7 +111,7 @@ impl Writer<'_> {
             Element::I32 => self.write(values, |old: i32, new| (new as i32).wrapping_add(if add { old } else { 0 })),
             Element::U8 => self.write(values, |old: u8, new| (new as u8).wrapping_add(if add { old } else { 0 })),
             Element::Bool => self.write(values, |old: u8, new| u8::from((new != 0) | (add & (old != 0)))),
-            Element::F32 | Element::Bf16 | Element::F16 => unreachable!("floats are written as floats"),
+            _ => unreachable!("floats are written as floats"),
         }
     }
 

@@ -2,10 +2,14 @@
 
 use crate::lengths::assert_lengths;
 use crate::simd::sweep::{doubles, doubles_len, sweep};
-use crate::simd::{Simd, Vector, dispatch};
+use crate::simd::{Simd, Vector, dispatch, prefetch_far};
 use crate::split::{PerPiece, Pieces};
+use crate::threads::workspace::LINE;
 use crate::totals::{add_terms, store_totals};
 use crate::{Engine, Floats, IndexError, Target};
+
+/// How many ids ahead their rows are fetched.
+const AHEAD: usize = 8;
 
 /// For each bag of ids, the sum or mean of their rows in a table. A plain embedding has bags of one id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +36,14 @@ impl Embedding {
             dispatch!(engine.isa(), |simd| {
                 let factor = simd.splat(self.factor());
                 for bag in 0..bags.len() {
+                    // The rows of a large table are far from every cache.
+                    for &id in
+                        ids.iter().skip((bag + AHEAD.div_ceil(bag_len.max(1))) * bag_len).take(bag_len.min(4 * AHEAD))
+                    {
+                        (0..width.min(8 * LINE))
+                            .step_by(LINE)
+                            .for_each(|at| prefetch_far(&table[id as usize * width + at]));
+                    }
                     let (ids, y) = (&ids[bag * bag_len..][..bag_len], &mut y[bag * width..][..width]);
                     if is_long {
                         self.sum_long_bag(ids, table, y);

@@ -71,14 +71,16 @@ impl<'a> Row<'a> {
         loss
     }
 
+    /// A row without logits has them in `dlogits`.
     #[inline(always)]
-    fn logits_gradient<S: Simd>(self, simd: S, normaliser: [f32; 2], seed: f32, mut dlogits: Target) {
-        let mut total = self.label.map_or(0.0, |(_, mass)| mass);
+    fn logits_gradient<S: Simd>(self, simd: S, [max, log_sum]: [f32; 2], seed: f32, mut dlogits: Target) {
+        let (mut total, classes) = (self.label.map_or(0.0, |(_, mass)| mass), dlogits.values.len());
         if self.is_spread() {
-            total += sums!(simd, self.logits.len(), |at| [self.mass(simd, at)])[0] as f32;
+            total += sums!(simd, classes, |at| [self.mass(simd, at)])[0] as f32;
         }
-        sweep!(simd, self.logits.len(), |at| {
-            let expected = exp(simd, self.log_probability(simd, at, normaliser)) * simd.splat(total);
+        sweep!(simd, classes, |at| {
+            let logits = at.load(if self.logits.is_empty() { dlogits.values } else { self.logits });
+            let expected = exp(simd, logits - simd.splat(max) - simd.splat(log_sum)) * simd.splat(total);
             let excess = if self.is_spread() { expected - self.mass(simd, at) } else { expected };
             at.put(&mut dlogits, excess * simd.splat(seed));
         });
@@ -119,6 +121,37 @@ pub fn forward(
                     each[index] = value as f32;
                 }
                 total += value;
+            }
+            total
+        })
+    })
+}
+
+pub fn in_place(
+    engine: &Engine,
+    loss: &CrossEntropy,
+    logits: &mut [f32],
+    (labels, weights): (&[i64], Option<&[f32]>),
+    differentiates: bool,
+    each: &mut [f32],
+) -> f64 {
+    Pieces::new(engine, loss.rows, row_cost(loss.classes)).sum((logits, labels, each), |_, (logits, labels, each)| {
+        dispatch!(engine.isa(), |simd| {
+            let mut total = 0.0;
+            for ((logits, labels), each) in logits.chunks_exact_mut(loss.classes).zip(labels.chunks(1)).zip(each) {
+                *each = 0.0;
+                if loss.ignores(Truth::Labels(labels), 0) {
+                    continue;
+                }
+                let row = Row::new(loss, Classification { logits, truth: Truth::Labels(labels), weights }, 0);
+                let normaliser = log_normaliser(simd, logits);
+                let value = row.loss(simd, normaliser);
+                (*each, total) = (value as f32, total + value);
+                if differentiates {
+                    let Row { label, kept, spread, .. } = row;
+                    let row = Row { logits: &[], weights, probabilities: None, label, kept, spread };
+                    row.logits_gradient(simd, normaliser, 1.0, Target::overwrite(logits));
+                }
             }
             total
         })

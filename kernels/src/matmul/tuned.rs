@@ -1,25 +1,20 @@
 //! Matrix products: cut into a block for each thread, and each of those into blocks that fit the caches.
 
+use super::blocked::{Blocked, Sink};
+use super::words::Operand;
 use super::{Batch, BatchAxis, Epilogue, Matmul, Strides};
-use crate::product::{
-    Finish, Lookahead, MOST_STEPS, Matrix, Multiplier, Output, Product, ROW_UNIT, Right, lanes, pack, pack_left,
-    packed_left_len, panel_width,
-};
+use crate::product::{Finish, Matrix, Multiplier, Output, Product, Right, lanes, panel_width};
 use crate::simd::{Simd, Vector, dispatch};
 use crate::split::{even_blocks, even_part};
 use crate::threads::disjoint::Disjoint;
-use crate::{Engine, Isa, Precision, Target};
+use crate::{Engine, Floats, Isa, Precision, Target};
 
 /// The fewest multiply-adds that are worth a thread: a few microseconds.
 const PIECE_WORK: usize = 1 << 18;
 /// Pieces with more multiply-adds than this are cut finer, so that a thread that falls behind can be helped.
-const LARGE_PIECE_WORK: usize = 1 << 27;
-/// The most depth that is summed in registers between two visits to the result.
-const DEPTH_BLOCK: usize = MOST_STEPS;
-/// The elements of a panel of the right operand that stay in the level 1 cache.
-const PANEL_BUDGET: usize = 8 << 10;
-/// The rows that meet one panel of the right operand before the next panel does.
-const ROW_BLOCK: usize = 2 * ROW_UNIT;
+const LARGE_PIECE_WORK: usize = 1 << 29;
+/// A left operand with more elements has to be fetched ahead.
+const CACHED: usize = 64 << 10;
 /// Up to this many rows or columns, a product is as slow as reading its larger operand.
 const SKINNY: usize = 4;
 /// The elements of the partial results of a product whose depth is cut. They lie on the stack.
@@ -30,21 +25,24 @@ pub fn pieces_for(engine: &Engine, work: usize) -> usize {
     (work / PIECE_WORK).clamp(1, engine.threads())
 }
 
+/// The same, with several pieces for each thread if they are large.
+pub fn fine_pieces_for(engine: &Engine, work: usize) -> usize {
+    let threads = pieces_for(engine, work);
+    if threads > 1 { threads * (work / threads / LARGE_PIECE_WORK).clamp(1, 4) } else { 1 }
+}
+
 pub fn run(engine: &Engine, product: &Matmul, batch: Batch, a: &[f32], b: &[f32], epilogue: Epilogue, c: Target) {
     let (isa, results, terms) = (engine.isa(), batch.results(), batch.terms());
     let work = [product.rows.max(2 * SKINNY), product.columns.max(lanes(isa)), product.depth, results, terms];
     let work = work.into_iter().fold(1, usize::saturating_mul);
-    let mut pieces = pieces_for(engine, work);
-    let depth_parts = pieces.min(PARTIALS / (product.rows * product.columns));
+    let (pieces, threads) = (fine_pieces_for(engine, work), pieces_for(engine, work));
+    let depth_parts = threads.min(PARTIALS / (product.rows * product.columns));
     if batch.0.is_empty() && depth_parts > 1 && product.depth / depth_parts >= 4 * (product.rows + product.columns) {
         return run_deep(engine, product, depth_parts, [a, b], epilogue, c);
     }
-    if pieces > 1 {
-        pieces *= (work / pieces / LARGE_PIECE_WORK).clamp(1, 4);
-    }
     // A few results that the pieces do not divide are each cut up, to keep the threads level.
     let is_level = results.is_multiple_of(pieces) || results >= 4 * pieces;
-    let (row_parts, column_parts) = if is_level { (1, 1) } else { grid(isa, product, pieces) };
+    let (row_parts, column_parts) = if is_level { (1, 1) } else { grid(isa, [product.rows, product.columns], pieces) };
     let blocks = results * row_parts * column_parts;
     let pieces = pieces.min(blocks);
 
@@ -63,9 +61,11 @@ pub fn run(engine: &Engine, product: &Matmul, batch: Batch, a: &[f32], b: &[f32]
                 let (a_start, b_start) = if depth == 0 { (0, 0) } else { batch.operand_offsets(result, term) };
                 let a = Matrix { values: &a[a_start..], strides: product.a }.at(rows.start, 0);
                 let b = Matrix { values: &b[b_start..], strides: product.b }.at(0, columns.start);
+                let (sizes, finish) = ([rows.len(), depth, columns.len()], finish.term(term == 0, term + 1 >= terms));
                 // SAFETY: the blocks of a result do not overlap, and `Matmul` has checked that results do not.
-                let c = unsafe { Output::shared(&c, offset, rows.len(), columns.len(), product.c_row_stride) };
-                multiply(engine.multiplier(), a, b, depth, finish.term(term == 0, term + 1 >= terms), c, workspace);
+                unsafe {
+                    multiply(engine.multiplier(), [a, b], sizes, (&c, offset, product.c_row_stride), finish, workspace)
+                };
             }
         }
     });
@@ -94,8 +94,8 @@ fn run_deep(engine: &Engine, product: &Matmul, parts: usize, [a, b]: [&[f32]; 2]
 }
 
 /// Into how many parts to cut the rows and the columns, for at most `pieces` blocks that finish soonest.
-fn grid(isa: Isa, product: &Matmul, pieces: usize) -> (usize, usize) {
-    let (row_units, column_units) = (product.rows.div_ceil(2), product.columns.div_ceil(lanes(isa)));
+pub fn grid(isa: Isa, [rows, columns]: [usize; 2], pieces: usize) -> (usize, usize) {
+    let (row_units, column_units) = (rows.div_ceil(2), columns.div_ceil(lanes(isa)));
     let grids = (1..=pieces.min(row_units)).map(|row_parts| (row_parts, (pieces / row_parts).min(column_units)));
     // Fetching and packing a column of `b` costs about as much as 24 more rows, and a row of `a` as one more vector.
     let cost = |&(row_parts, column_parts): &(usize, usize)| {
@@ -104,85 +104,59 @@ fn grid(isa: Isa, product: &Matmul, pieces: usize) -> (usize, usize) {
     grids.min_by_key(cost).unwrap_or((1, 1))
 }
 
-/// One thread's product.
-fn multiply(
+/// One thread's product, into the block of `c` that has this offset and row stride.
+///
+/// # Safety
+/// Nothing else may use that block.
+unsafe fn multiply(
     multiplier: Multiplier,
-    a: Matrix,
-    b: Matrix,
-    depth: usize,
+    [a, b]: [Matrix; 2],
+    [rows, depth, columns]: [usize; 3],
+    (c, offset, stride): (&Disjoint, usize, usize),
     finish: Finish,
-    mut c: Output,
     workspace: &mut [f32],
 ) {
-    let (isa, rounds) = (multiplier.isa, multiplier.precision != Precision::F32);
-    let (rows, columns, width) = (c.rows(), c.columns(), panel_width(isa));
+    let (isa, rounds, width) = (multiplier.isa, multiplier.precision != Precision::F32, panel_width(multiplier.isa));
+    // SAFETY: the caller's promise.
+    let output = || unsafe { Output::shared(c, offset, rows, columns, stride) };
     let is_along_depth = a.strides.column == 1 && b.strides.row == 1 && depth >= 2 * lanes(isa);
     // A long depth repays the sums across lanes for a few more rows, and spares the transposition of `b`.
     let is_few = rows.min(columns) <= SKINNY || (rows <= 3 * SKINNY && depth >= 64 * lanes(isa));
     if is_few && is_along_depth && !rounds {
-        return match rows.min(columns) {
-            1 => dispatch!(isa, |simd| dot_products::<_, 1>(simd, a, b, depth, finish, c)),
-            _ => dispatch!(isa, |simd| dot_products::<_, 2>(simd, a, b, depth, finish, c)),
-        };
+        return dot_products(isa, [a, b], depth, finish, output());
     }
     // Packing pays when it transposes, or when scattered rows would be read several times.
-    let is_reread = rows > 2 * SKINNY && depth > SKINNY;
-    let packs_b = rounds || (b.strides.column != 1 && columns > 1) || (is_reread && b.strides.row > 2 * width);
-    let packs_a =
-        !rounds && a.strides.row == 1 && a.strides.column > if isa == Isa::Avx2 { 32 } else { 128 } && columns > width;
-    let depth_block = DEPTH_BLOCK.min(PANEL_BUDGET / Right::packed_width(isa, columns) / 16 * 16);
-    let (a_buffer, b_buffer) =
-        workspace.split_at_mut(if packs_a { packed_left_len(isa, ROW_BLOCK, depth_block) } else { 0 });
-    // Scattered rows that are used in place go a few at a time: the processor follows only so many streams.
-    let depth_block = if !packs_b && b.strides.row > 2 * width { 16 } else { depth_block };
-    let column_block = match (packs_b, rows <= ROW_BLOCK && !packs_a && b.strides.column != 1) {
-        (false, _) => columns.next_multiple_of(width),
-        // Each panel is used only once, so it is best used at once.
-        (true, true) => width,
-        (true, false) => b_buffer.len() / depth.clamp(1, depth_block).next_multiple_of(16) / width * width,
-    };
-
-    for columns in even_blocks(columns, width, column_block) {
-        for steps in even_blocks(depth, 16, depth_block) {
-            let b = b.at(steps.start, columns.start);
-            let right = if packs_b {
-                pack(isa, b, steps.len(), columns.len(), b_buffer);
-                multiplier.encode_packed(b_buffer, steps.len(), columns.len())
-            } else {
-                Right::in_place(isa, b.values, b.strides.row)
-            };
-            let finish = finish.term(steps.start == 0, steps.end == depth);
-            for first in (0..rows).step_by(ROW_BLOCK) {
-                let (lookahead, next) = (Lookahead::default(), first + ROW_BLOCK);
-                if next < rows {
-                    lookahead.add_matrix(a.at(next, steps.start), ROW_BLOCK.min(rows - next), steps.len());
-                } else if packs_b && steps.end < depth {
-                    lookahead.add_matrix(b.at(steps.len(), 0), steps.len().min(depth - steps.end), columns.len());
-                }
-                let rows = first..rows.min(next);
-                let a = a.at(first, steps.start);
-                let a = if packs_a { pack_left(isa, a, rows.len(), steps.len(), a_buffer) } else { a.into() };
-                let finish = finish.at(first * c.stride() + columns.start, columns.start);
-                Product::new(a, right, steps.len()).looking_ahead(&lookahead).run(
-                    multiplier,
-                    finish,
-                    c.part(rows, columns.clone()),
-                );
+    let (is_reread, is_scattered) = (rows > 2 * SKINNY && depth > SKINNY, b.strides.row > 2 * width);
+    let packs = is_reread
+        && (is_scattered || a.strides.column > 2 * width || (rows > depth && depth > 64 && rows * depth > CACHED));
+    if !rounds && (b.strides.column == 1 || columns == 1) && !packs {
+        // Scattered rows go a few at a time: the processor follows only so many streams.
+        for steps in even_blocks(depth, 16, if is_scattered { 16 } else { 128 }) {
+            let right = Right::in_place(isa, b.at(steps.start, 0).values, b.strides.row);
+            let (finish, mut output) = (finish.term(steps.start == 0, steps.end == depth), output());
+            for rows in even_blocks(rows, 24, 48) {
+                let product = Product::new(a.at(rows.start, steps.start), right, steps.len());
+                product.run(isa, finish.at(rows.start * stride, 0), output.rows_part(rows));
             }
         }
+        return;
     }
+    let [left, right] = [a, b.transposed()].map(|own| Operand::new(Floats::F32(own.values), own.strides));
+    let product = Blocked { multiplier, left, right, packed: None, depth, needed_rows: None, needed_steps: None };
+    // SAFETY: the caller's promise.
+    unsafe { product.run(0..rows, 0..columns, &Sink::Wide(c, offset, stride, finish), workspace) };
 }
 
 /// A skinny product whose operands are both contiguous along the depth, which is then the axis to vectorise.
+pub fn dot_products(isa: Isa, [a, b]: [Matrix; 2], depth: usize, finish: Finish, c: Output) {
+    match c.rows().min(c.columns()) {
+        1 => dispatch!(isa, |simd| dot_lines::<_, 1>(simd, a, b, depth, finish, c)),
+        _ => dispatch!(isa, |simd| dot_lines::<_, 2>(simd, a, b, depth, finish, c)),
+    }
+}
+
 #[inline(always)]
-fn dot_products<S: Simd, const LINES: usize>(
-    simd: S,
-    a: Matrix,
-    b: Matrix,
-    depth: usize,
-    finish: Finish,
-    mut c: Output,
-) {
+fn dot_lines<S: Simd, const LINES: usize>(simd: S, a: Matrix, b: Matrix, depth: usize, finish: Finish, mut c: Output) {
     const GROUP: usize = 4;
     let is_wide = c.rows() <= c.columns();
     let (few, few_count, many, many_count) =

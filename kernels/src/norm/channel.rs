@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::{Backward, ChannelNorm, Forward, Running};
+use crate::simd::math::sigmoid;
 use crate::simd::sweep::{Lanes, TERMS, column_sums, doubles, doubles_len, sweep};
 use crate::simd::{Simd, Vector, dispatch};
 use crate::split::Pieces;
@@ -93,6 +94,7 @@ struct Transform<'a> {
     planes: [&'a [f32]; 4],
     weight: Option<&'a [f32]>,
     relu: bool,
+    silu: bool,
 }
 
 /// One vector of channels of a [`Transform`], which stays in registers for a band of rows.
@@ -107,7 +109,7 @@ struct Loaded<V> {
 
 impl<'a> Transform<'a> {
     fn new(norm: &ChannelNorm, stash: &'a [f32], sample: usize, weight: Option<&'a [f32]>) -> Self {
-        Self { channels: norm.channels, planes: norm.planes(stash, sample), weight, relu: norm.relu }
+        Self { channels: norm.channels, planes: norm.planes(stash, sample), weight, relu: norm.relu, silu: norm.silu }
     }
 
     #[inline(always)]
@@ -200,7 +202,8 @@ fn apply<S: Simd>(simd: S, transform: Transform, x: &[f32], residual: Option<&[f
         at.expect(y);
         residual.inspect(|residual| at.expect(residual));
         let at = at.shifted(row * channels);
-        at.store(y, (loaded.affine(loaded.normalised(at.load(x))) + at.load_or(residual, 0.0)).max(floor));
+        let sum = loaded.affine(loaded.normalised(at.load(x))) + at.load_or(residual, 0.0);
+        at.store(y, if transform.silu { sum * sigmoid(simd, sum) } else { sum.max(floor) });
         []
     });
 }
@@ -215,12 +218,17 @@ struct Upstream<'a> {
 }
 
 impl Upstream<'_> {
-    /// The normalised input, and the gradient that ReLU lets through.
+    /// The normalised input, and the gradient before the activation.
     #[inline(always)]
     fn load<S: Simd>(self, simd: S, loaded: Loaded<S::Vector>, at: Lanes<S>) -> (S::Vector, S::Vector) {
         at.expect(self.x);
         at.expect(self.dy);
         let (n, dy) = (loaded.normalised(at.load(self.x)), at.load(self.dy));
+        if self.transform.silu {
+            let (sum, one) = (loaded.affine(n), simd.splat(1.0));
+            let gate = sigmoid(simd, sum);
+            return (n, dy * gate * sum.mul_add(one - gate, one));
+        }
         let y = match self.y {
             _ if !self.transform.relu => return (n, dy),
             Some(y) => {

@@ -14,9 +14,9 @@ mod rounded;
 mod tile;
 
 pub use lookahead::Lookahead;
-pub use operands::{Epilogue, Strides};
+pub use operands::{Epilogue, Packing, Strides};
 pub use output::Output;
-pub use pack::{Matrix, pack, pack_left, packed_left_len};
+pub use pack::{Matrix, pack};
 pub use rounded::{MOST_STEPS, Multiplier, Round};
 
 use crate::extent::extent;
@@ -78,14 +78,12 @@ pub struct Right<'a> {
     pub depth: Walk,
     /// From one panel's start to the next one's.
     pub panel_stride: usize,
-    /// Whether the values are [rounded](Multiplier::encode_packed) already.
-    pub is_words: bool,
 }
 
 impl<'a> Right<'a> {
     /// A matrix whose rows are contiguous, used where it lies.
     pub fn in_place(isa: Isa, values: &'a [f32], row_stride: usize) -> Self {
-        Self { values, depth: Walk::straight(row_stride), panel_stride: panel_width(isa), is_words: false }
+        Self { values, depth: Walk::straight(row_stride), panel_stride: panel_width(isa) }
     }
 }
 
@@ -101,6 +99,12 @@ pub struct Finish<'a> {
 impl Finish<'_> {
     pub fn plain(store: Store) -> Self {
         Self { alpha: 1.0, store, epilogue: Epilogue::default() }
+    }
+
+    /// Whether a sum is stored as it is.
+    pub fn is_plain(&self) -> bool {
+        let Epilogue { bias, residual, relu } = self.epilogue;
+        self.alpha == 1.0 && self.store == Store::Overwrite && bias.is_none() && residual.is_none() && !relu
     }
 
     /// For the part of the output that starts `offset` elements in, in `column`.
@@ -209,7 +213,7 @@ impl<'a> Product<'a> {
     }
 
     /// Multiplies the elements as they are: `f32`, or pairs of bf16.
-    fn run_tiles(&self, isa: Isa, pairs: bool, finish: Finish, output: Output) {
+    pub fn run_tiles(&self, isa: Isa, pairs: bool, finish: Finish, output: Output) {
         let (rows, columns) = (output.rows(), output.columns());
         let Self { left, right, runs, run_len, .. } = *self;
         let row_runs = if rows <= left.run_rows { 1 } else { rows.div_ceil(left.run_rows) };

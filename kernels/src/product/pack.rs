@@ -1,6 +1,6 @@
 //! Copying a strided matrix into the order in which a product reads it.
 
-use super::{Left, Right, Strides, Walk, lanes, panel_width};
+use super::{Right, Strides, Walk, lanes, panel_width};
 use crate::Isa;
 use crate::extent::extent;
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, prefetch};
@@ -74,7 +74,7 @@ impl<'a> Right<'a> {
     /// The matrix that [`pack`] left in `values`.
     pub fn packed(isa: Isa, values: &'a [f32], depth: usize, columns: usize) -> Self {
         let width = Self::packed_width(isa, columns);
-        Self { values, depth: Walk::straight(width), panel_stride: depth * width, is_words: false }
+        Self { values, depth: Walk::straight(width), panel_stride: depth * width }
     }
 }
 
@@ -82,38 +82,6 @@ impl<'a> Right<'a> {
 pub fn pack<'a>(isa: Isa, matrix: Matrix, depth: usize, columns: usize, buffer: &'a mut [f32]) -> Right<'a> {
     matrix.copy_to_panels(isa, depth, columns, Right::packed_width(isa, columns), buffer);
     Right::packed(isa, buffer, depth, columns)
-}
-
-/// The rows of AVX2's tile. They fit in one vector, which makes strips of that height cheap to pack.
-const STRIP_ROWS: usize = 6;
-
-/// How many elements [`pack_left`] needs.
-pub fn packed_left_len(isa: Isa, rows: usize, depth: usize) -> usize {
-    if isa == Isa::Avx2 {
-        rows.div_ceil(STRIP_ROWS) * strip_len(depth)
-    } else {
-        rows.next_multiple_of(lanes(isa)) * depth
-    }
-}
-
-fn strip_len(depth: usize) -> usize {
-    (STRIP_ROWS * depth + MAX_LANES).next_multiple_of(MAX_LANES)
-}
-
-/// Makes a `[rows, depth]` matrix with contiguous columns the left operand of products.
-pub fn pack_left<'a>(isa: Isa, matrix: Matrix, rows: usize, depth: usize, buffer: &'a mut [f32]) -> Left<'a> {
-    if isa != Isa::Avx2 {
-        let width = rows.next_multiple_of(lanes(isa));
-        matrix.transposed().copy_to_panels(isa, depth, rows, width, buffer);
-        return Matrix::with_rows(buffer, width).transposed().into();
-    }
-    // A tile that took its few rows from a wide panel would fetch a cache line for each step, and evict the right one.
-    assert!(matrix.strides.row == 1 && extent([(rows, 1), (depth, matrix.strides.column)]) <= matrix.values.len());
-    let (jump, target) = (strip_len(depth), buffer[..packed_left_len(isa, rows, depth)].as_mut_ptr());
-    let packing = Packing { source: matrix.values.as_ptr(), target, rows: depth, columns: rows, width: jump };
-    // SAFETY: both lengths were checked above.
-    dispatch!(isa, |simd| unsafe { packing.into_strips(simd, matrix.strides.column) });
-    Left { values: buffer, run_rows: STRIP_ROWS, rows: Walk { step: 1, jump }, depth: Walk::straight(STRIP_ROWS) }
 }
 
 /// # Safety
@@ -156,27 +124,6 @@ impl Packing {
                     }
                 }
                 panel_start += rows * width;
-            }
-        }
-    }
-
-    /// Likewise, into panels of [`STRIP_ROWS`] columns that are `width` apart.
-    ///
-    /// # Safety
-    /// As for [`Self::along_rows`], with room for a vector after each panel.
-    #[inline(always)]
-    unsafe fn into_strips<S: Simd>(self, simd: S, stride: usize) {
-        let Self { source, target, rows, columns, width } = self;
-        for row in 0..rows {
-            let (source, mut target) = (source.wrapping_add(row * stride), target.wrapping_add(row * STRIP_ROWS));
-            for column in (0..columns).step_by(LINE) {
-                prefetch(source.wrapping_add(stride.wrapping_mul(ROWS_AHEAD)).wrapping_add(column));
-            }
-            for column in (0..columns).step_by(STRIP_ROWS) {
-                // SAFETY: the lanes that are read lie in this row. Those beyond the strip go to its next row, which
-                // overwrites them, or to its padding.
-                unsafe { read_at_most(simd, source.add(column), columns - column).write(target) };
-                target = target.wrapping_add(width);
             }
         }
     }

@@ -58,23 +58,8 @@ impl Multiplier {
     }
 
     /// The words for a run of this many steps.
-    fn words(self, steps: usize) -> usize {
+    pub fn words(self, steps: usize) -> usize {
         if self.pairs() { steps.div_ceil(2) } else { steps }
-    }
-
-    /// Turns a [packed](super::pack()) matrix of at most [`MOST_STEPS`] rows into words, for many products to share.
-    pub fn encode_packed(self, values: &mut [f32], depth: usize, columns: usize) -> Right<'_> {
-        let width = Right::packed_width(self.isa, columns);
-        if self.precision != Precision::F32 && depth > 0 {
-            for panel in values[..Right::packed_len(self.isa, depth, columns)].chunks_exact_mut(depth * width) {
-                let (low_len, start) = (self.words(depth) * width, panel.as_mut_ptr());
-                // SAFETY: both halves lie in the panel, and the first is a whole number of vectors.
-                dispatch!(self.isa, |simd| unsafe {
-                    self.encode(simd, (start, low_len), (start.add(low_len), panel.len() - low_len), start);
-                });
-            }
-        }
-        Right { is_words: true, ..Right::packed(self.isa, values, depth, columns) }
     }
 
     /// Makes a word of each element of `low` and, for pairs, the matching one of `high` or else zero.
@@ -212,13 +197,12 @@ fn encode_left<'a, S: Simd>(
 pub fn run(product: &Product, multiplier: Multiplier, finish: Finish, mut output: Output) {
     let Product { left, right, runs, run_len, lookahead } = *product;
     let (isa, rows, columns) = (multiplier.isa, output.rows(), output.columns());
-    assert!(!right.is_words || (runs == 1 && run_len <= MOST_STEPS));
     let mut left_buffer = Buffer([const { MaybeUninit::uninit() }; LEFT_LEN]);
     let mut right_buffer = Buffer([const { MaybeUninit::uninit() }; RIGHT_LEN]);
     // Rows that are adjacent only inside their runs are read run by run, if those are long enough to fill tiles.
     let is_by_runs = left.rows.step == 1 && left.depth.step != 1 && left.run_rows >= ROW_UNIT / 2;
     let group_rows = if is_by_runs { left.run_rows.min(rows) } else { rows };
-    let width = if right.is_words { columns } else { panel_width(isa) };
+    let width = panel_width(isa);
 
     for block_runs in even_blocks(runs, 1, (MOST_STEPS / run_len).max(1)) {
         for steps in even_blocks(run_len, 2, MOST_STEPS) {
@@ -233,15 +217,10 @@ pub fn run(product: &Product, multiplier: Multiplier, finish: Finish, mut output
                     let writer = Writer::new(multiplier, &mut left_buffer);
                     let left = dispatch!(isa, |simd| encode_left(simd, left, rows.clone(), &block, writer));
                     for (panel, first) in (0..columns).step_by(width).enumerate() {
-                        let (count, mut right) = (width.min(columns - first), right);
-                        if !right.is_words {
-                            let (mut writer, values) = (
-                                Writer::new(multiplier, &mut right_buffer),
-                                &right.values[panel * right.panel_stride..],
-                            );
-                            dispatch!(isa, |simd| writer.push_steps(simd, values, right.depth, &block, count));
-                            right = Right::packed(isa, writer.written(), depth, count);
-                        }
+                        let (count, values) = (width.min(columns - first), &right.values[panel * right.panel_stride..]);
+                        let mut writer = Writer::new(multiplier, &mut right_buffer);
+                        dispatch!(isa, |simd| writer.push_steps(simd, values, right.depth, &block, count));
+                        let right = Right::packed(isa, writer.written(), depth, count);
                         let finish = finish.at(rows.start * output.stride() + first, first);
                         let words = Product { lookahead, ..Product::new(left, right, depth) };
                         words.run_tiles(

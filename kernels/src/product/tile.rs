@@ -1,17 +1,20 @@
 //! The innermost loops: one panel of a product, a tile of registers at a time.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
 use super::{Finish, Lookahead, Output, Product, Walk};
 use crate::simd::dot::{Dot, PortablePairs, Words};
-use crate::simd::{self, Simd, Vector, prefetch};
+use crate::simd::{self, Simd, Vector, prefetch, prefetch_far};
 use crate::threads::workspace::LINE;
 use crate::{Isa, Store};
 
-/// The pace of the lookahead: a cache line for this many multiply-adds of vectors, and only so many lines at once.
+/// The most cache lines that a tile fetches ahead.
+const MOST_LINES: usize = 128;
+/// A smaller tile has no time to spare in its steps. It fetches before them: a line for so many multiply-adds of vectors.
+const FEWEST_SUMS: usize = 12;
 const MULTIPLY_ADDS_PER_LINE: usize = 16;
-const MOST_LINES: usize = 32;
 /// The vectors of the widest tile of a single row.
 pub const LINE_VECTORS: usize = 8;
 
@@ -162,11 +165,17 @@ impl<'a> Panel<'a> {
                 let mut next = run_start.wrapping_add(place * self.left_rows.step);
                 let mut row = first;
                 while end - row >= ROWS {
-                    if let Some(lookahead) = self.lookahead {
-                        lookahead.fetch(
-                            (ROWS * VECTORS * self.runs * self.run_len / MULTIPLY_ADDS_PER_LINE).clamp(1, MOST_LINES),
-                        );
-                    }
+                    let (mut room, steps) = ([MaybeUninit::uninit(); MOST_LINES], self.runs * self.run_len);
+                    let ahead = match self.lookahead {
+                        Some(lookahead) if ROWS * VECTORS >= FEWEST_SUMS => {
+                            lookahead.take(&mut room[..steps.min(MOST_LINES)])
+                        }
+                        Some(lookahead) => {
+                            lookahead.fetch((ROWS * VECTORS * steps).div_ceil(MULTIPLY_ADDS_PER_LINE));
+                            &[]
+                        }
+                        None => &[],
+                    };
                     if place == self.run_rows {
                         run_start = run_start.wrapping_add(self.left_rows.jump);
                         (next, place) = (run_start, 0);
@@ -188,7 +197,7 @@ impl<'a> Panel<'a> {
                     }
                     // SAFETY: the promise made to `run`, for rows of the panel.
                     unsafe {
-                        let sums = self.multiply::<D, ROWS, VECTORS, MASKED>(dot, left, row);
+                        let sums = self.multiply::<D, ROWS, VECTORS, MASKED>(dot, left, row, ahead);
                         self.finish(dot.simd(), sums, row);
                     }
                     row += ROWS;
@@ -204,6 +213,7 @@ impl<'a> Panel<'a> {
         dot: D,
         left: [*const f32; ROWS],
         first: usize,
+        ahead: &[*const f32],
     ) -> [[Words<D>; VECTORS]; ROWS] {
         let simd = dot.simd();
         let mut output = self.output.wrapping_add(first * self.output_stride);
@@ -213,11 +223,14 @@ impl<'a> Panel<'a> {
             }
             output = output.wrapping_add(self.output_stride);
         }
-        let mut sums = [[simd.zero(); VECTORS]; ROWS];
+        let (mut sums, mut ahead) = ([[simd.zero(); VECTORS]; ROWS], ahead.iter());
         for run in 0..self.runs {
             let mut offset = run * self.left_depth.jump;
             let mut right = self.right.wrapping_add(run * self.right_depth.jump);
             for _ in 0..self.run_len {
+                if let Some(&line) = ahead.next() {
+                    prefetch_far(line);
+                }
                 let mut vectors = [simd.zero(); VECTORS];
                 for (index, vector) in vectors.iter_mut().enumerate() {
                     // SAFETY: the promise made to `run`, for this row of the right operand.

@@ -46,7 +46,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             // The compiler spills vectors to a stack that it has not aligned, unless a variable asks for it. A spill
@@ -73,6 +73,25 @@ impl Simd for Avx2 {
 
     methods! {
         fn splat(self, value: f32) -> Floats { Floats(_mm256_set1_ps(value)) }
+
+        fn load_f32(self, bytes: &[u8]) -> Floats { Floats(_mm256_loadu_ps(bytes[..32].as_ptr().cast())) }
+        fn load_bf16(self, bytes: &[u8]) -> Floats {
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+            Floats(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)))
+        }
+        fn load_f16(self, bytes: &[u8]) -> Floats { Floats(_mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()))) }
+        fn load_i8(self, bytes: &[u8]) -> Floats {
+            Floats(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))))
+        }
+        fn splat_f16(self, bits: u16) -> Floats { Floats(_mm256_cvtph_ps(_mm_set1_epi16(bits as i16))) }
+        fn spread_bits(self, bits: u16) -> [u8; 16] {
+            let bytes = _mm_shuffle_epi8(_mm_cvtsi32_si128(bits.into()), _mm_set_epi64x(0x0101_0101_0101_0101, 0));
+            let chosen = _mm_and_si128(bytes, _mm_set1_epi64x(0x8040_2010_0804_0201u64 as i64));
+            bytemuck::cast(_mm_min_epu8(chosen, _mm_set1_epi8(1)))
+        }
+        fn look_up(self, table: &[i8; 16], indices: [u8; 16]) -> [u8; 16] {
+            bytemuck::cast(_mm_shuffle_epi8(bytemuck::cast(*table), bytemuck::cast(indices)))
+        }
         fn first_lanes(self, count: usize) -> Truths { Truths(_mm256_castsi256_ps(self.low_lanes(count.min(8)))) }
 
         fn transpose(self, rows: &mut [Floats; MAX_LANES]) -> () {

@@ -113,6 +113,24 @@ impl Simd for Avx512 {
     methods! {
         fn splat(self, value: f32) -> Floats { Floats(_mm512_set1_ps(value)) }
 
+        fn load_f32(self, bytes: &[u8]) -> Floats { Floats(_mm512_loadu_ps(bytes[..64].as_ptr().cast())) }
+        fn load_bf16(self, bytes: &[u8]) -> Floats {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
+            Floats(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)))
+        }
+        fn load_f16(self, bytes: &[u8]) -> Floats {
+            Floats(_mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())))
+        }
+        fn load_i8(self, bytes: &[u8]) -> Floats {
+            Floats(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))))
+        }
+        fn splat_f16(self, bits: u16) -> Floats { Floats(_mm512_cvtph_ps(_mm256_set1_epi16(bits as i16))) }
+        fn spread_bits(self, bits: u16) -> [u8; 16] { bytemuck::cast(_mm_maskz_set1_epi8(bits, 1)) }
+        fn choose_by_nibbles(self, table: Floats, bytes: &[u8], shift: usize) -> Option<Floats> {
+            let indices = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+            Some(Floats(_mm512_permutexvar_ps(_mm512_srlv_epi32(indices, _mm512_set1_epi32(shift as i32)), table.0)))
+        }
+
         fn transpose(self, rows: &mut [Floats; MAX_LANES]) -> () {
             // First the 4×4 squares inside the 128-bit quarters, then the quarters themselves.
             for i in [0, 4, 8, 12] {

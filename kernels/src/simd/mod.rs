@@ -41,6 +41,8 @@ pub use {
     avx512::{Avx512, Avx512Pairs},
 };
 
+use crate::precision::widen_f16;
+
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
 
@@ -82,7 +84,7 @@ macro_rules! operators {
 #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
 use operators;
 
-/// Defines methods whose bodies are intrinsics that touch no memory but their own.
+/// Defines methods whose bodies are intrinsics that touch no memory but their own, or a slice that they have cut to length.
 #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
 macro_rules! methods {
     ($(fn $name:ident($($parameters:tt)*) -> $result:ty $body:block)*) => {$(
@@ -178,6 +180,60 @@ pub trait Simd: Copy + Send + Sync + 'static {
         assert!(values.len() >= Self::LANES);
         // SAFETY: the length was just checked.
         unsafe { self.read(values.as_ptr()) }
+    }
+
+    /// The first `LANES` numbers that some bytes hold as `f32`. This and the next three panic if there are fewer.
+    #[inline(always)]
+    fn load_f32(self, bytes: &[u8]) -> Self::Vector {
+        self.load_each(bytes, f32::from_ne_bytes)
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::Vector {
+        self.load_each(bytes, |bytes| f32::from_bits(u32::from(u16::from_ne_bytes(bytes)) << 16))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> Self::Vector {
+        self.load_each(bytes, |bytes| widen_f16(u16::from_ne_bytes(bytes)))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8]) -> Self::Vector {
+        self.load_each(bytes, |[byte]| (byte as i8).into())
+    }
+
+    #[inline(always)]
+    fn load_each<const BYTES: usize>(self, bytes: &[u8], widen: impl Fn([u8; BYTES]) -> f32) -> Self::Vector {
+        let (each, mut lanes) = (&bytes.as_chunks().0[..Self::LANES], [0.0; MAX_LANES]);
+        for lane in 0..Self::LANES {
+            lanes[lane] = widen(each[lane]);
+        }
+        self.load(&lanes)
+    }
+
+    /// The `f16` with these bits, in every lane.
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> Self::Vector {
+        self.splat(widen_f16(bits))
+    }
+
+    /// Bit `i` as byte `i`.
+    #[inline(always)]
+    fn spread_bits(self, bits: u16) -> [u8; 16] {
+        std::array::from_fn(|bit| u8::from(bits & 1 << bit != 0))
+    }
+
+    /// For each of 16 bytes, the lane of `table` that its 4 bits from `shift` on name. `None` if a vector has fewer lanes.
+    #[inline(always)]
+    fn choose_by_nibbles(self, _table: Self::Vector, _bytes: &[u8], _shift: usize) -> Option<Self::Vector> {
+        None
+    }
+
+    /// The entry of `table` for each index, which is below 16.
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: [u8; 16]) -> [u8; 16] {
+        indices.map(|index| table[usize::from(index & 15)] as u8)
     }
 
     /// Up to `LANES` elements, and zero in the lanes beyond.

@@ -17,7 +17,7 @@ struct Slot(Mutex<Box<[f32]>>);
 impl Workspaces {
     pub fn new(threads: usize) -> Self {
         // The rest of the cache is for the other operand and the result. Pages are not touched until they are needed.
-        let len = (level_2_bytes() * 5 / 8).clamp(160 << 10, 320 << 10) / size_of::<f32>();
+        let len = (level_2_bytes() * 5 / 8).clamp(320 << 10, 640 << 10) / size_of::<f32>();
         Self { slots: (0..threads).map(|_| Slot(Mutex::new(vec![0.0; len + LINE].into()))).collect(), len }
     }
 

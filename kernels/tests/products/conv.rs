@@ -49,14 +49,24 @@ fn check(engines: &[Engine], random: &mut Random, conv: Conv) {
         residual: addends[i + 1].as_deref(),
         relu: random.flip(),
     });
+    let y_before = y.clone();
     let run = |engine: &Engine| {
         let [mut y, mut dx, mut dweight, mut dbias] = [&y, &dx, &dweight, &dbias].map(Buffer::clone);
         conv.forward(engine, &x, &weight, y_epilogue, y.target(), &mut stale(conv.forward_scratch(engine)));
+        let mut again = y_before.clone();
+        let mut scratch = stale(conv.forward_scratch(engine));
+        if let Some(packing) = conv.packing(engine) {
+            let mut packed = stale(packing.len);
+            conv.pack(engine, &weight, &mut packed);
+            conv.forward_packed(engine, &x, &packed, y_epilogue, again.target(), &mut scratch);
+        } else {
+            again.values.clone_from(&y.values);
+        }
         let mut scratch = stale(conv.input_gradient_scratch(engine));
         conv.input_gradient(engine, &dy, &weight, dx_epilogue, dx.target(), &mut scratch);
         let mut scratch = stale(conv.weight_gradient_scratch(engine));
         conv.weight_gradient(engine, &x, &dy, Some(dweight.target()), Some(dbias.target()), &mut scratch);
-        vec![y.values, dx.values, dweight.values, dbias.values]
+        vec![y.values, again.values, dx.values, dweight.values, dbias.values]
     };
     assert_engines_agree(engines, &conv, run);
     assert_rounded_engines_agree(engines, random, 0.0, &conv, run);
@@ -84,6 +94,20 @@ fn any_geometry_agrees_with_the_reference() {
         let (batch, height, width) = (random.size(3), any_axis(&mut random, 9), any_axis(&mut random, 14));
         let (in_channels, out_channels) = (groups * inputs, groups * outputs);
         check(&engines, &mut random, Conv { batch, height, width, in_channels, out_channels, groups });
+    }
+}
+
+#[test]
+fn wide_layers_and_long_depthwise_rows_agree_with_the_reference() {
+    let (engines, mut random) = (tuned_engines(), Random(16));
+    for conv in [
+        square([3, 7, 8], [130, 140], 1, 3, 1, 1),
+        square([1, 14, 15], [200, 90], 1, 3, 1, 0),
+        square([1, 50, 52], [30, 140], 1, 3, 1, 1),
+        square([1, 52, 49], [270, 62], 1, 3, 1, 1),
+        square([2, 5, 300], [101, 101], 101, 5, 2, 2),
+    ] {
+        check(&engines, &mut random, conv);
     }
 }
 

@@ -5,6 +5,7 @@ mod conv;
 mod engine;
 #[path = "../common/engines.rs"]
 mod engines;
+mod linear;
 mod matmul;
 mod recurrent;
 mod support;

@@ -42,7 +42,7 @@ fn check(engines: &[Engine], random: &mut Random, product: Matmul) {
 #[test]
 fn a_small_product_has_its_known_value() {
     let mut c = [10.0, 20.0, -900.0, 40.0];
-    let epilogue = Epilogue { bias: Some(&[1.0, 2.0]), residual: Some(&[0.5; 4]), relu: true };
+    let epilogue: Epilogue = Epilogue { bias: Some(&[1.0, 2.0]), residual: Some(&[0.5; 4]), relu: true };
     let product = Matmul { alpha: 2.0, ..Matmul::new(2, 2, 2) };
     product.run(&Engine::reference(), &[1.0, 2.0, 3.0, 4.0], &[5.0, 6.0, 7.0, 8.0], epilogue, Target::add(&mut c));
     assert_eq!(c, [49.5, 66.5, 0.0, 142.5]);

@@ -92,8 +92,16 @@ fn layer_and_rms_norm_agree() {
     }
 }
 
-const BATCH: BatchNorm =
-    BatchNorm { rows: 4, channels: 1, eps: 1e-2, momentum: 0.25, training: true, residual: false, relu: false };
+const BATCH: BatchNorm = BatchNorm {
+    rows: 4,
+    channels: 1,
+    eps: 1e-2,
+    momentum: 0.25,
+    training: true,
+    residual: false,
+    relu: false,
+    silu: false,
+};
 
 #[test]
 fn batch_norm_agrees() {

@@ -102,7 +102,8 @@ fn host(context: &Context) -> (TokenStream, TokenStream) {
         return (quote!(#support::Host::without_kernel()), quote!());
     }
     let kernel = declaration.options.kernel.as_ref().unwrap_or(&declaration.options.operator);
-    let (bound, constructor, message, label, note) = if declaration.is_differentiable() {
+    let (bound, constructor, message, label, note) = if declaration.is_differentiable() && !declaration.options.predicts
+    {
         let message = format!("`{name}` is differentiable, so its kernel needs a backward");
         let note = "implement `Kernel` and `BackwardKernel` for `{Self}`, or add `no_grad` to `#[operator(..)]`";
         (quote!(BackwardKernel), quote!(differentiable), message, "this kernel has no `backward`", note)

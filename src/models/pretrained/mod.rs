@@ -1,4 +1,4 @@
-//! A model as `transformers` or timm has saved it.
+//! A model as `transformers`, timm or llama.cpp has saved it.
 
 mod family;
 mod preprocessing;
@@ -15,7 +15,7 @@ use serde_json::Value as Json;
 use super::settings::Settings;
 use super::{CONFIG, Gpt2};
 use crate::Result;
-use crate::checkpoint::{WeightFile, json};
+use crate::checkpoint::{WeightFile, gguf, json};
 use crate::data::Framing;
 use crate::data::file::about;
 use crate::error::{bail, ensure};
@@ -37,12 +37,19 @@ pub struct Pretrained {
 }
 
 impl Pretrained {
-    /// Opens a folder or, with the feature `hub`, a model on the Hugging Face hub by its name. `owner/model@revision` names a
+    /// Opens a folder, a GGUF file or, with the feature `hub`, a model on the Hugging Face hub by its name, which for GGUF is
+    /// `owner/model/file.gguf`. `owner/model@revision` names a
     /// branch, a tag or a commit. Its files are downloaded into the cache that Python's libraries use.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         let (name, folder) = (model.as_ref().to_string_lossy().into_owned(), locate(model.as_ref())?);
-        let (config, mut family) = configure(&folder)?;
-        let weights = family.adopt(WeightFile::open(&folder)?)?;
+        let ((config, mut family), file) = if folder.is_dir() {
+            (configure(&folder)?, WeightFile::open(&folder)?)
+        } else {
+            let (config, file) = gguf::open_model(&folder)?;
+            let family = about(&folder, || Family::read(&Settings::new(&config, true)))?;
+            ((config, family), file)
+        };
+        let weights = family.adopt(file)?;
         let classes = classes(&config, &family, &weights);
         Ok(Self { name, folder, config, family, weights, classes })
     }
@@ -85,7 +92,7 @@ impl Pretrained {
         &self.weights
     }
 
-    /// The folder with its files.
+    /// The folder with its files, or its GGUF file.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -155,15 +162,9 @@ impl Pretrained {
 }
 
 fn locate(model: &Path) -> Result<PathBuf> {
-    if model.is_dir() {
+    if model.exists() {
         return Ok(model.to_owned());
     }
-    ensure!(
-        !model.exists(),
-        Io,
-        "{}: this is a file: name the folder that has `{CONFIG}` and the weights",
-        model.display()
-    );
     #[cfg(feature = "hub")]
     if let Some(name) = model.to_str().filter(|name| crate::hub::is_name(name)) {
         // A model that cannot be used is refused before its weights are fetched.
@@ -174,7 +175,7 @@ fn locate(model: &Path) -> Result<PathBuf> {
     } else {
         "check the path, or build with the feature `hub` to download a model"
     };
-    bail!(Io, "{}: this is no folder, and no name of a model that can be downloaded: {fix}", model.display())
+    bail!(Io, "{}: this is no folder, no file, and no name of a model that can be downloaded: {fix}", model.display())
 }
 
 fn configure(folder: &Path) -> Result<(Json, Family)> {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json, json};
 use super::Pretrained;
 use super::family::Network;
 use crate::checkpoint::atomic::{self, unwritable};
-use crate::checkpoint::{COMPANIONS, SINGLE, json};
+use crate::checkpoint::{COMPANIONS, SINGLE, gguf, json};
 use crate::data::file::{Bytes, about};
 use crate::graph::names::{chooses, is_in_scope};
 use crate::models::{CONFIG, gpt2};
@@ -50,7 +50,14 @@ impl Pretrained {
             let bytes = about(&path, || Bytes::open(&path)?.into_vec())?;
             atomic::write(&folder.join(name), |file| file.write_all(&bytes).map_err(unwritable))?;
         }
-        let is_wide = graph.weights().any(|(name, _)| session.weights().narrow_element(name).is_none());
+        // A tokenizer that cannot be read is no reason to lose the weights.
+        let tokenizer = self.folder.is_file().then(|| gguf::tokenizer_files(&self.folder).ok()).flatten();
+        for (name, own) in ["tokenizer.json", "tokenizer_config.json"].into_iter().zip(tokenizer.into_iter().flatten())
+        {
+            json::write(&folder.join(name), &own)?;
+        }
+        let is_wide =
+            graph.weights().any(|(name, _)| session.weights().narrow_element(name).is_none_or(ElementType::is_blocks));
         json::write(&folder.join(CONFIG), &self.config_of(graph, is_wide))
     }
 

@@ -145,7 +145,7 @@ impl BatchNorm {
         let (rows, training) =
             (slotgrad_kernels::Axis::of(sizes, axis).lines(), self.mode.unwrap_or(mode) == Mode::Training);
         ensure!(rows != 1 || !training, Size, "{NO_VARIANCE}");
-        Ok(norm::BatchNorm { rows, channels: sizes[axis], eps, momentum, training, residual, relu })
+        Ok(norm::BatchNorm { rows, channels: sizes[axis], eps, momentum, training, residual, relu, silu: false })
     }
 }
 
@@ -156,6 +156,10 @@ impl Rules for BatchNorm {
 
     fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
         super::fused::folded_norm::rule(pair)
+    }
+
+    fn is_total(&self) -> bool {
+        true
     }
 
     fn is_cheap(&self) -> bool {
@@ -282,6 +286,10 @@ impl Rules for GroupNorm {
         check_channels(channels, s.weight)?;
         check_channels(channels, s.bias)?;
         check_eps(self.eps)
+    }
+
+    fn is_total(&self) -> bool {
+        true
     }
 
     fn is_cheap(&self) -> bool {

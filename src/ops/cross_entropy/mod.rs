@@ -56,6 +56,18 @@ impl Rules for CrossEntropy {
         }
     }
 
+    fn is_total(&self) -> bool {
+        true
+    }
+
+    fn need(&self, slot: &str) -> Need {
+        self.ignored.filter(|_| slot == "logits").map_or(Need::default(), |ignored| Need::masked("labels", ignored))
+    }
+
+    fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
+        super::fused::head::rule(pair)
+    }
+
     fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
         if axis.slot() == "labels" || !axis.is_last() { self.reduction.mixing(axis) } else { Mixing::Mixed }
     }

@@ -48,6 +48,13 @@ impl Rules for Chain {
         rule(pair)
     }
 
+    fn is_total(&self) -> bool {
+        self.steps.iter().all(|step| match step {
+            Step::Unary(function) => super::is_total(*function),
+            Step::Binary { function, .. } => matches!(function, Binary::Add | Binary::Sub | Binary::Mul),
+        })
+    }
+
     fn is_cheap(&self) -> bool {
         true
     }

@@ -1,10 +1,11 @@
 //! Batch norm by running statistics, folded into the weights of the product before it.
 //!
 //! With `s = scale / sqrt(variance + eps)` for each output channel, `norm(x · w + b) = x · (s w) + s (b - mean) + shift`.
-//! The weights are folded on each call, since another session may be training them.
+//! Steady weights are folded and packed once, and others on each call.
 
-use slotgrad_kernels::Floats;
+use slotgrad_kernels::linear::Weight;
 use slotgrad_kernels::matmul::Epilogue;
+use slotgrad_kernels::{Floats, Packing};
 
 use super::product::plain_product;
 use super::{addend, is_relu, offer};
@@ -80,9 +81,15 @@ impl Rules for FoldedNorm {
         s.y.set(self.sizes.iter().copied());
         Ok(())
     }
+
+    fn is_total(&self) -> bool {
+        true
+    }
 }
 
 struct FoldedNormKernel {
+    /// Whether what it keeps is packed, and not only folded.
+    is_packed: bool,
     product: Product,
     flops: Flops,
     eps: f32,
@@ -95,12 +102,16 @@ impl Kernel for FoldedNormKernel {
 
     fn init(op: &FoldedNorm, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let product = Product::new(op.conv, s.x.sizes(), s.weight.sizes());
-        s.folded_weight.resize(s.weight.count());
+        let (packing, count) = (product.packing(cpu.engine()), s.weight.count());
+        // A folded weight is another thing than the same weight packed without a norm.
+        let Packing { form, len } = packing.unwrap_or(Packing { form: u16::MAX.into(), len: count });
+        s.weight.keep(Some(Packing { form: !form, len }));
+        s.folded_weight.resize(count);
         s.folded_bias.resize(s.running_mean.count());
         s.scratch.resize(product.scratch(cpu.engine(), false).0);
         let flops = product.flops(s.x, s.weight);
         product.lay_out([s.x, s.y].into_iter().chain(s.residual));
-        Ok(Self { product, flops, eps: op.eps, relu: op.relu })
+        Ok(Self { is_packed: packing.is_some(), product, flops, eps: op.eps, relu: op.relu })
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
@@ -108,21 +119,39 @@ impl Kernel for FoldedNormKernel {
         let at = |values: Option<&[f32]>, channel: usize, absent: f32| values.map_or(absent, |values| values[channel]);
         let factor = |channel: usize| at(t.scale.read(), channel, 1.0) / (variance[channel] + self.eps).sqrt();
         let (folded_weight, folded_bias) = (t.folded_weight.overwrite(), t.folded_bias.overwrite());
-        let each = weight.len() / mean.len().max(1);
-        cpu.parallel_chunks(folded_weight, each, |channel, folded| {
-            let factor = factor(channel);
-            folded.iter_mut().zip(&weight[channel * each..]).for_each(|(folded, weight)| *folded = factor * weight);
+        let (engine, each) = (cpu.engine(), weight.len() / mean.len().max(1));
+        let fold = |folded: &mut [f32]| {
+            cpu.parallel_chunks(folded, each, |channel, folded| {
+                let factor = factor(channel);
+                folded.iter_mut().zip(&weight[channel * each..]).for_each(|(folded, weight)| *folded = factor * weight);
+            });
+        };
+        let kept = t.weight.kept(|kept| match self.is_packed {
+            true => {
+                fold(folded_weight);
+                self.product.pack(engine, Floats::F32(folded_weight), kept);
+            }
+            false => fold(kept),
         });
+        let weight = match kept {
+            Some(kept) if self.is_packed => Weight::Packed(kept),
+            Some(kept) => Weight::Stored(Floats::F32(kept)),
+            None => {
+                fold(folded_weight);
+                Weight::Stored(Floats::F32(folded_weight))
+            }
+        };
         for (channel, folded) in folded_bias.iter_mut().enumerate() {
             *folded =
                 factor(channel) * (at(t.bias.read(), channel, 0.0) - mean[channel]) + at(t.shift.read(), channel, 0.0);
         }
-        let epilogue = Epilogue { bias: Some(folded_bias), residual: t.residual.read(), relu: self.relu };
+        let epilogue =
+            Epilogue { bias: Some(folded_bias), residual: t.residual.read().map(Floats::F32), relu: self.relu };
         self.product.forward(
-            cpu.engine(),
-            (t.x.read(), Floats::F32(folded_weight)),
+            engine,
+            (t.x.read_narrow(), None, weight),
             epilogue,
-            t.y.overwrite(),
+            t.y.overwrite_narrow(),
             t.scratch.overwrite(),
         );
         Ok(())

@@ -7,6 +7,8 @@
 
 mod chain;
 pub(super) mod folded_norm;
+mod gate;
+pub(super) mod head;
 mod norm;
 mod norm_activation;
 mod product;
@@ -19,7 +21,7 @@ use crate::task::{Fused, Member, Operator, Pair, Store, Target, Value};
 
 /// The rule of the elementwise operators: to become the end of a product or a norm, or else part of a chain.
 pub(super) fn elementwise(pair: &Pair<'_>) -> Option<Fused> {
-    [product::rule, norm::rule, norm_activation::rule, folded_norm::rule, chain::rule]
+    [product::rule, norm::rule, norm_activation::rule, folded_norm::rule, gate::rule, chain::rule]
         .into_iter()
         .find_map(|rule| rule(pair))
 }
@@ -43,6 +45,12 @@ fn function_of(member: Member<'_>) -> Option<Unary> {
 fn addend(pair: &Pair<'_>) -> Option<Value> {
     pair.second().operator::<super::Add>()?;
     ["a", "b"].into_iter().filter_map(|slot| pair.second().value(slot)).find(|&value| value != pair.link())
+}
+
+/// Whether a fused operator with this function is total. One with a sigmoid does not say so, since no flag then tells that its
+/// result is a probability, which must not be rounded.
+fn is_total(function: Unary) -> bool {
+    function.is_total() && function != Unary::Sigmoid
 }
 
 fn is_relu(pair: &Pair<'_>) -> bool {

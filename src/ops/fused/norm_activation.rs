@@ -63,6 +63,10 @@ struct NormActivationCall<S: Shape, C: Axis, D: Axis, E: Float> {
 }
 
 impl Rules for NormActivation {
+    fn is_total(&self) -> bool {
+        super::is_total(self.function)
+    }
+
     fn is_cheap(&self) -> bool {
         true
     }

@@ -7,13 +7,13 @@
 use std::ops::Range;
 
 use slotgrad_kernels::conv::Conv;
-use slotgrad_kernels::linear;
 use slotgrad_kernels::matmul::Epilogue;
 use slotgrad_kernels::pool::{Images, MaxPool, Windows};
 use slotgrad_kernels::unary::{Reads, Unary};
+use slotgrad_kernels::{Floats, linear};
 
 use super::{addend, next_turn, offer};
-use crate::ops::product::Product;
+use crate::ops::product::{Product, product_backward, product_forward};
 use crate::ops::support::*;
 use crate::ops::{Conv2d, Linear, MaxPool2d};
 use crate::task::Member;
@@ -65,7 +65,15 @@ struct ProductAddCall<X: Shape, W: Shape, Y: Shape, F: Axis, E: Float> {
     scratch: [f32],
 }
 
-impl Rules for ProductAdd {}
+impl Rules for ProductAdd {
+    fn is_total(&self) -> bool {
+        true
+    }
+
+    fn skips_rows(&self) -> bool {
+        self.conv.is_none()
+    }
+}
 
 struct AddKernel(Product, Flops);
 
@@ -78,21 +86,14 @@ impl Kernel for AddKernel {
         let (forward, backward) = product.scratch(cpu.engine(), s.x.needs_grad());
         s.scratch.resize_each(forward, backward);
         let flops = product.flops(s.x, s.weight);
-        product.accept_narrow(cpu.engine(), s.weight, s.y);
+        product.accept_forms(cpu.engine(), [s.x, s.weight, s.y]);
+        product.accept_narrow_result(s.y, Some(s.residual));
         product.lay_out([s.x, s.residual, s.y]);
         Ok(Self(product, flops))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-        let epilogue = Epilogue { bias: t.bias.read(), residual: Some(t.residual.read()), relu: false };
-        self.0.forward(
-            cpu.engine(),
-            (t.x.read(), t.weight.read_narrow()),
-            epilogue,
-            t.y.overwrite(),
-            t.scratch.overwrite(),
-        );
-        Ok(())
+        product_forward!(self.0, t, cpu, Some(t.residual.read_narrow()), t.scratch.overwrite())
     }
 
     fn flops(&self) -> u64 {
@@ -102,10 +103,7 @@ impl Kernel for AddKernel {
 
 impl BackwardKernel for AddKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let kept = [t.x.read(), t.weight.read()];
-        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()];
-        self.0.backward(cpu.engine(), kept, t.y.grad(), targets, t.scratch.overwrite());
-        Ok(())
+        product_backward!(self.0, t, cpu, t.scratch.overwrite())
     }
 
     fn backward_flops(&self) -> u64 {
@@ -158,6 +156,14 @@ impl Rules for ProductActivation {
     fn fuse(&self, pair: &Pair<'_>) -> Option<Fused> {
         rule(pair)
     }
+
+    fn is_total(&self) -> bool {
+        super::is_total(self.function)
+    }
+
+    fn skips_rows(&self) -> bool {
+        self.conv.is_none() && self.function.is_total()
+    }
 }
 
 /// Takes the batch a group at a time, so that what passes between its stages stays in the caches.
@@ -201,6 +207,11 @@ fn part<'a, T>(values: &'a [T], cut: &impl Fn(usize) -> Range<usize>) -> &'a [T]
     &values[cut(values.len())]
 }
 
+fn floats_part<'a>(values: Floats<'a>, cut: &impl Fn(usize) -> Range<usize>) -> Floats<'a> {
+    let range = cut(values.count());
+    values.part(range.start, range.len())
+}
+
 fn part_mut<'a, T>(values: &'a mut [T], cut: &impl Fn(usize) -> Range<usize>) -> &'a mut [T] {
     let range = cut(values.len());
     &mut values[range]
@@ -240,24 +251,30 @@ impl Kernel for ActivationKernel {
         s.winners.resize(kernel.whole.1.map_or(0, |pool| pool.stash_len()));
         s.unpooled.resize(unpooled);
         s.passed.resize_each(0, passed);
-        product.accept_narrow(cpu.engine(), s.weight, s.y);
+        product.accept_forms(cpu.engine(), [s.x, s.weight, s.y]);
+        // One packed weight must serve all groups.
+        if kernel.groups().any(|(Stage(own, _), _)| own.packing(cpu.engine()) != product.packing(cpu.engine())) {
+            s.weight.keep(None);
+        }
         product.lay_out([s.x, s.y].into_iter().chain(s.residual));
         Ok(kernel)
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
         let (engine, scratch, y) = (cpu.engine(), t.scratch.overwrite(), t.y.overwrite());
+        let weight = self.whole.0.weight(engine, &mut t.weight);
         for (Stage(product, pool), cut) in self.groups() {
-            let (operands, y) = ((part(t.x.read(), &cut), t.weight.read_narrow()), part_mut(y, &cut));
-            let residual = t.residual.read().map(|residual| part(residual, &cut));
+            let operands = (floats_part(t.x.read_narrow(), &cut), t.x.needed_rows().map(|own| part(own, &cut)), weight);
+            let (y, residual) =
+                (part_mut(y, &cut), t.residual.read().map(|residual| Floats::F32(part(residual, &cut))));
             let epilogue =
                 Epilogue { bias: t.bias.read(), residual, relu: self.function == Unary::Relu && pool.is_none() };
             if let Some(pool) = pool {
                 let unpooled = &mut t.unpooled.overwrite()[..pool.input.elements()];
-                product.forward(engine, operands, epilogue, unpooled, scratch);
+                product.forward(engine, operands, epilogue, Target::overwrite(unpooled).into(), scratch);
                 pool.forward(engine, unpooled, y, part_mut(t.winners.overwrite(), &cut));
             } else {
-                product.forward(engine, operands, epilogue, y, scratch);
+                product.forward(engine, operands, epilogue, Target::overwrite(y).into(), scratch);
             }
             if !epilogue.relu {
                 self.function.forward(engine, None, y);
@@ -273,8 +290,8 @@ impl Kernel for ActivationKernel {
 
 impl BackwardKernel for ActivationKernel {
     fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-        let (engine, x, weight) = (cpu.engine(), t.x.read(), t.weight.read());
-        let (mut dx, mut dresidual) = (t.x.grad_target(), t.residual.grad_target());
+        let (engine, x, needed, weight) = (cpu.engine(), t.x.read_narrow(), t.x.needed_rows(), t.weight.read_narrow());
+        let (mut dx, mut dresidual) = (t.x.grad_target_narrow(), t.residual.grad_target());
         let (mut dweight, mut dbias) = (t.weight.grad_target(), t.bias.grad_target());
         for (Stage(product, pool), cut) in self.groups() {
             let (y, dy) = (part(t.y.read(), &cut), part(t.y.grad(), &cut));
@@ -287,8 +304,10 @@ impl BackwardKernel for ActivationKernel {
                 pool.backward(engine, part(t.winners.read(), &cut), passed, Target::overwrite(unpooled));
                 passed = unpooled;
             }
-            let targets = [target_part(&mut dx, &cut), next_turn(&mut dweight), next_turn(&mut dbias)];
-            product.backward(engine, [x.map(|x| part(x, &cut)), weight], passed, targets, t.scratch.overwrite());
+            let targets =
+                (dx.as_mut().map(|dx| dx.part(cut(dx.count()))), next_turn(&mut dweight), next_turn(&mut dbias));
+            let kept = (x.map(|x| floats_part(x, &cut)), needed.map(|own| part(own, &cut)), weight);
+            product.backward(engine, kept, Floats::F32(passed), targets, t.scratch.overwrite());
         }
         Ok(())
     }

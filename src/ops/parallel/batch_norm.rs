@@ -92,7 +92,16 @@ impl Kernel for SyncKernel {
 
     fn init(op: &SyncBatchNorm, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
         let (BatchNorm { eps, momentum, mode, .. }, (rows, channels)) = (op.norm, op.arrange(s.x, s.y));
-        let given = norm::BatchNorm { rows, channels, eps, momentum, training: false, residual: false, relu: false };
+        let given = norm::BatchNorm {
+            rows,
+            channels,
+            eps,
+            momentum,
+            training: false,
+            residual: false,
+            relu: false,
+            silu: false,
+        };
         s.statistics.resize(given.stash_len());
         s.scratch.resize_each(given.forward_scratch(cpu.engine()), given.backward_scratch(cpu.engine()));
         let is_training = mode.unwrap_or(s.mode) == Mode::Training && channels > 0;

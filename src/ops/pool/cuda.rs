@@ -31,7 +31,18 @@ impl Sampling {
     fn of_slots((rule, window): (Rule, Option<MaxPool2d>), x: &mut SlotSetup, y: &mut SlotSetup) -> Self {
         x.set_order(&CHANNELS_LAST);
         y.set_order(&CHANNELS_LAST);
-        Self::new(rule, window.unwrap_or(MaxPool2d::new([1, 1])), x.sizes(), y.sizes())
+        Self::new(
+            rule,
+            window.unwrap_or(MaxPool2d {
+                size: [1; 2],
+                stride: [1; 2],
+                padding: [0; 2],
+                dilation: [1; 2],
+                ceil_mode: false,
+            }),
+            x.sizes(),
+            y.sizes(),
+        )
     }
 
     pub fn of_max(window: MaxPool2d, x: &[usize], y: &[usize]) -> Self {

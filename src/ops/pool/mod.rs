@@ -32,11 +32,6 @@ pub struct MaxPool2d {
 }
 
 impl MaxPool2d {
-    /// Windows of this size that lie side by side.
-    pub fn new(size: [usize; 2]) -> Self {
-        Self { size, stride: size, padding: [0; 2], dilation: ones(), ceil_mode: false }
-    }
-
     pub(super) fn windows(&self) -> [pool::Window; 2] {
         let Self { size, stride, padding, dilation, ceil_mode } = *self;
         [0, 1].map(|at| pool::Window {
@@ -139,6 +134,10 @@ macro_rules! signature {
                 Ok(())
             }
 
+    fn is_total(&self) -> bool {
+        true
+    }
+
             fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
                 Mixing::apart_if(axis.slot() == "x" && axis.position() < 2)
             }
@@ -160,6 +159,10 @@ macro_rules! signature {
             fn sizes(&self, s: Sizes<Self>) -> Result<()> {
                 check_image(s.x)
             }
+
+    fn is_total(&self) -> bool {
+        true
+    }
 
             fn mixing(&self, axis: SlotAxis<'_>) -> Mixing {
                 Mixing::apart_if(axis.slot() == "x" && axis.position() < 2)

@@ -60,6 +60,10 @@ macro_rules! unary {
                 true
             }
 
+    fn is_total(&self) -> bool {
+        self.function().is_total()
+    }
+
             fn mixing(&self, _: SlotAxis<'_>) -> Mixing {
                 Mixing::Apart
             }

@@ -1,6 +1,6 @@
 //! The forward pass: each block of queries runs through the keys once.
 
-use super::{QUERIES, QueryBlock, Shared, TILE, are_tainted, matrix, pieces};
+use super::{QUERIES, QueryBlock, Shared, TILE, are_tainted, few, matrix, pieces};
 use crate::Engine;
 use crate::attention::{Attention, Inputs, StridedTarget};
 use crate::extent::carve;
@@ -30,6 +30,9 @@ pub fn forward(
     stash: &mut [f32],
     scratch: &mut [f32],
 ) {
+    if few::applies(engine, attention) {
+        return few::forward(engine, attention, inputs, output, stash);
+    }
     let (items, head_blocks) = (items(attention), attention.queries.div_ceil(QUERIES));
     let (pieces, lens) = (pieces(engine, attention, items), buffer_lens(attention));
     let (output, stash) = (Shared::new(output, attention.value_depth), Disjoint::new(stash));

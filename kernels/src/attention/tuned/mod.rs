@@ -7,6 +7,7 @@
 //! *tainted*, and takes a slower way that leaves the hidden keys out of its sums.
 
 mod backward;
+mod few;
 mod forward;
 
 use std::ops::Range;
@@ -94,6 +95,8 @@ struct QueryBlock<'a> {
     sample: usize,
     head: usize,
     queries: Range<usize>,
+    /// The keys outside these are hidden from all its queries.
+    seen: Range<usize>,
     /// The index of the block that is likely to follow, and its memory.
     next: Option<[usize; 3]>,
     lookahead: Lookahead,
@@ -131,7 +134,8 @@ impl<'a> QueryBlock<'a> {
         let (isa, q) = (multiplier.isa, matrix(inputs.q, [sample, head, first]));
         let is_tainted =
             keys_are_tainted || inputs.mask.is_some() && !is_finite(isa, q, queries.len(), attention.depth);
-        Self { isa, multiplier, attention, inputs, sample, head, queries, next, lookahead, is_tainted }
+        let seen = seen_keys(attention, inputs, [sample, head], &queries);
+        Self { isa, multiplier, attention, inputs, sample, head, queries, seen, next, lookahead, is_tainted }
     }
 
     /// The index of the first query.
@@ -149,9 +153,9 @@ impl<'a> QueryBlock<'a> {
         self.queries.len().next_multiple_of(lanes(self.isa))
     }
 
-    /// The tiles of `keys` that causality does not hide.
+    /// The tiles of `keys` that are not wholly hidden.
     fn key_blocks(&self, keys: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-        blocks(keys.start..if self.attention.causal { keys.end.min(self.queries.end) } else { keys.end }, KEYS)
+        blocks(keys.start.max(self.seen.start)..keys.end.min(self.seen.end), KEYS)
     }
 
     /// Lists the keys and values of the tile that follows the one of these keys.
@@ -247,6 +251,25 @@ impl<'a> QueryBlock<'a> {
             sums,
         );
     }
+}
+
+/// The keys from the first that one of the `queries` sees to the last. So padding, the past beyond a window and the other texts of
+/// a packed row cost nothing.
+fn seen_keys(
+    attention: &Attention,
+    inputs: &Inputs,
+    [sample, head]: [usize; 2],
+    queries: &Range<usize>,
+) -> Range<usize> {
+    let keys = if attention.causal { attention.keys.min(queries.end) } else { attention.keys };
+    let Some(mask) = inputs.mask.filter(|mask| mask.strides[3] == 1) else { return 0..keys };
+    let (mut start, mut end) = (keys, 0);
+    for query in queries.clone().take(if mask.strides[2] == 0 { 1 } else { queries.len() }) {
+        let row = &mask.at([sample, head, query, 0])[..keys];
+        start = row[..start].iter().position(|&is_seen| is_seen != 0).unwrap_or(start);
+        end += row[end..].iter().rposition(|&is_seen| is_seen != 0).map_or(0, |last| last + 1);
+    }
+    start.min(end)..end
 }
 
 /// Whether a head of keys and values is tainted.

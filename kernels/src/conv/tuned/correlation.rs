@@ -65,6 +65,7 @@ impl Sweep {
         })
     }
 
+    #[inline(always)]
     fn weight_tap(&self, tap: usize) -> usize {
         self.first_tap.wrapping_add_signed(tap as isize * self.tap_step)
     }
@@ -82,21 +83,19 @@ pub struct Correlation {
     pub inputs: usize,
     /// The target channels of a group.
     pub outputs: usize,
-    /// Whether each channel is filtered alone. That counts as one group, in which each output has its own input.
-    pub is_depthwise: bool,
     /// The strides of the weight.
     pub output_stride: usize,
-    input_stride: usize,
-    group_stride: usize,
+    pub input_stride: usize,
+    pub group_stride: usize,
     tap_row_stride: usize,
+    /// The taps of the weight, of which a phase has only some.
+    pub weight_taps: usize,
 }
 
 impl Correlation {
     pub fn forward(conv: &Conv) -> Self {
         let Conv { batch, height, width, in_channels, out_channels, groups } = *conv;
-        let is_depthwise = groups > 1 && in_channels == groups && out_channels == groups;
         let (inputs, taps) = (in_channels / groups, height.kernel * width.kernel);
-        let groups = if is_depthwise { 1 } else { groups };
         Self {
             batch,
             height: Sweep::forward(height),
@@ -106,29 +105,25 @@ impl Correlation {
             groups,
             inputs,
             outputs: out_channels / groups,
-            is_depthwise,
             output_stride: inputs * taps,
             input_stride: taps,
             group_stride: out_channels / groups * inputs * taps,
             tap_row_stride: width.kernel,
+            weight_taps: taps,
         }
     }
 
     /// The phases, which together fill every pixel once.
     pub fn input_gradient(conv: &Conv) -> impl Iterator<Item = Self> {
         let forward = Self::forward(conv);
-        let backward = if forward.is_depthwise {
-            forward
-        } else {
-            Self {
-                source_channels: forward.target_channels,
-                target_channels: forward.source_channels,
-                inputs: forward.outputs,
-                outputs: forward.inputs,
-                output_stride: forward.input_stride,
-                input_stride: forward.output_stride,
-                ..forward
-            }
+        let backward = Self {
+            source_channels: forward.target_channels,
+            target_channels: forward.source_channels,
+            inputs: forward.outputs,
+            outputs: forward.inputs,
+            output_stride: forward.input_stride,
+            input_stride: forward.output_stride,
+            ..forward
         };
         let phases = move |height| Sweep::phases(conv.width).map(move |width| Self { height, width, ..backward });
         Sweep::phases(conv.height).flat_map(phases)
@@ -148,10 +143,10 @@ impl Correlation {
         self.height.taps * self.width.taps * self.inputs
     }
 
-    /// Where the weight has this tap and input for a group's first output.
-    pub fn weight_offset(&self, group: usize, tap_row: usize, tap_column: usize, input: usize) -> usize {
-        let tap = self.height.weight_tap(tap_row) * self.tap_row_stride + self.width.weight_tap(tap_column);
-        group * self.group_stride + input * self.input_stride + tap
+    /// Which of the weight's taps this one is.
+    #[inline(always)]
+    pub fn weight_tap(&self, tap_row: usize, tap_column: usize) -> usize {
+        self.height.weight_tap(tap_row) * self.tap_row_stride + self.width.weight_tap(tap_column)
     }
 
     /// Where the target keeps the first channel of this result.

@@ -7,10 +7,12 @@
 use std::ops::Range;
 
 use super::correlation::{Correlation, Sweep};
+use super::filters::read_taps;
 use super::window::{Patch, Span, Window};
-use super::{MOVE_WORK, Partials, depthwise, narrow};
+use super::{MOVE_WORK, Partials, narrow};
 use crate::matmul::tuned::pieces_for;
-use crate::product::{Finish, Left, Lookahead, Output, Product, Right, Walk, lanes, panel_width};
+use crate::product::{Finish, Left, Lookahead, Matrix, Output, Product, Right, Strides, Walk, lanes, panel_width};
+use crate::simd::{Vector, dispatch};
 use crate::split::even_part;
 use crate::threads::disjoint::Disjoint;
 use crate::threads::workspace::LINE;
@@ -44,18 +46,17 @@ struct Block {
 
 impl<'a> Direct<'a> {
     pub fn new(engine: &'a Engine, correlation: &'a Correlation) -> Self {
-        let Correlation { batch, height, width, groups, inputs, outputs, is_depthwise, .. } = *correlation;
+        let Correlation { batch, height, width, groups, inputs, outputs, .. } = *correlation;
         let (lanes, panel, depth) = (lanes(engine.isa()), panel_width(engine.isa()), correlation.depth());
         let work = (correlation.pixels() * groups * outputs.max(lanes)).saturating_mul(depth + MOVE_WORK);
         let pieces = pieces_for(engine, work);
 
-        let most = if is_depthwise { 128 } else { (FILTER_BUDGET / depth.max(1) / panel * panel).max(panel) };
+        let most = (FILTER_BUDGET / depth.max(1) / panel * panel).max(panel);
         let most = if most * depth > 2 * FILTER_BUDGET { 2 * lanes } else { most };
         let block_outputs = outputs.min(most);
         let blocks = groups * outputs.div_ceil(block_outputs);
 
-        let channels = if is_depthwise { block_outputs } else { inputs };
-        let pixels = (PATCH_BUDGET / channels.max(block_outputs.min(panel))).clamp(96, 384);
+        let pixels = (PATCH_BUDGET / inputs.max(block_outputs.min(panel))).clamp(96, 384);
         let pixels = pixels.min((correlation.pixels() * blocks).div_ceil(pieces));
         let patches_across = width.count.div_ceil(pixels.max(24));
         let patch_rows = if patches_across > 1 { 1 } else { (pixels / width.count).max(1) };
@@ -63,16 +64,16 @@ impl<'a> Direct<'a> {
         let window_rows = Span::new(&height, height.count.div_ceil(patches_down)).len();
         let window_pixels = window_rows.saturating_mul(Span::new(&width, width.count.div_ceil(patches_across)).len());
         // The limit keeps the sum over all threads from overflowing, and no scratch is that long.
-        let window_len = (window_pixels.saturating_mul(channels).min(usize::MAX >> 12) + LINE).next_multiple_of(LINE);
+        let window_len = (window_pixels.saturating_mul(inputs).min(usize::MAX >> 12) + LINE).next_multiple_of(LINE);
         let pieces = pieces.min(blocks * batch * patches_down * patches_across);
         Self { engine, correlation, block_outputs, blocks, patches_down, patches_across, window_len, pieces }
     }
 
     fn block(&self, index: usize) -> Block {
-        let Correlation { groups, inputs, outputs: count, is_depthwise, .. } = *self.correlation;
+        let Correlation { groups, inputs, outputs: count, .. } = *self.correlation;
         let (group, first) = (index / (self.blocks / groups), index % (self.blocks / groups) * self.block_outputs);
         let outputs = first..count.min(first + self.block_outputs);
-        let source_channels = if is_depthwise { outputs.clone() } else { group * inputs..(group + 1) * inputs };
+        let source_channels = group * inputs..(group + 1) * inputs;
         Block { group, outputs, source_channels, first_target_channel: group * count + first }
     }
 
@@ -106,46 +107,65 @@ impl<'a> Direct<'a> {
         Right::packed_len(self.engine.isa(), self.correlation.depth(), self.block_outputs).next_multiple_of(LINE)
     }
 
+    pub fn filters_len(&self) -> usize {
+        self.blocks * self.filter_len()
+    }
+
     pub fn correlate_scratch(&self) -> usize {
-        self.blocks * self.filter_len() + self.engine.workers(self.pieces) * self.window_len
+        self.engine.workers(self.pieces) * self.window_len
     }
 
     /// Packs each block's filters as a matrix of `[tap rows · tap columns · inputs, outputs]`, or narrow ones as its
     /// transpose.
-    fn pack_filters(&self, weight: &[f32], filters: &mut [f32]) {
-        let Correlation { height, width, inputs, output_stride, .. } = *self.correlation;
-        let (depth, filter_len) = (self.correlation.depth(), self.filter_len());
+    pub fn pack_filters(&self, weight: &[f32], filters: &mut [f32]) {
+        let filter_len = self.filter_len();
         let chunk_blocks = self.blocks.div_ceil(pieces_for(self.engine, 4 * MOVE_WORK * filters.len()));
         self.engine.parallel_chunks(filters, chunk_blocks * filter_len, |chunk, filters| {
             for (index, filter) in (chunk * chunk_blocks..).zip(filters.chunks_exact_mut(filter_len)) {
                 let block = self.block(index);
-                let panel_width =
-                    if self.is_narrow() { 1 } else { Right::packed_width(self.engine.isa(), block.outputs.len()) };
-                let firsts = block.outputs.clone().step_by(panel_width);
-                for (first, panel) in firsts.zip(filter.chunks_exact_mut(depth * panel_width)) {
-                    let count = panel_width.min(block.outputs.end - first);
-                    // The taps innermost, because the weight has them together.
-                    for input in 0..inputs {
-                        for tap in 0..height.taps * width.taps {
-                            let start =
-                                self.correlation.weight_offset(block.group, tap / width.taps, tap % width.taps, input);
-                            let source = weight[start + first * output_stride..].iter().step_by(output_stride);
-                            let line = &mut panel[(tap * inputs + input) * panel_width..][..panel_width];
-                            line[..count].iter_mut().zip(source).for_each(|(value, source)| *value = *source);
-                            line[count..].fill(0.0);
-                        }
-                    }
-                }
+                self.pack_block(&weight[block.group * self.correlation.group_stride..], block.outputs, filter);
                 self.engine.multiplier().round_all(filter);
             }
         });
     }
 
-    pub fn correlate(&self, source: &[f32], weight: &[f32], finish: Finish, target: &mut [f32], scratch: &mut [f32]) {
-        let Correlation { height, width, target_channels, .. } = *self.correlation;
-        let (filters, windows) = scratch.split_at_mut(self.blocks * self.filter_len());
-        self.pack_filters(weight, filters);
-        let (filters, target) = (&*filters, Disjoint::new(target));
+    /// `weight` starts at the block's group.
+    fn pack_block(&self, weight: &[f32], outputs: Range<usize>, filter: &mut [f32]) {
+        let Correlation { width, inputs, input_stride, output_stride, weight_taps, .. } = *self.correlation;
+        let (isa, depth) = (self.engine.isa(), self.correlation.depth());
+        let panel_width = Right::packed_width(isa, outputs.len());
+        if self.is_narrow() {
+            for (output, line) in outputs.zip(filter.chunks_exact_mut(depth)) {
+                for (tap, line) in line.chunks_exact_mut(inputs).enumerate() {
+                    let start =
+                        output * output_stride + self.correlation.weight_tap(tap / width.taps, tap % width.taps);
+                    line.iter_mut()
+                        .enumerate()
+                        .for_each(|(input, value)| *value = weight[start + input * input_stride]);
+                }
+            }
+        } else if weight_taps == 1 {
+            let weight = Matrix { values: weight, strides: Strides { row: input_stride, column: output_stride } };
+            weight.at(0, outputs.start).copy_to_panels(isa, depth, outputs.len(), panel_width, filter);
+        } else {
+            dispatch!(isa, |simd| for input in 0..inputs {
+                for first in (0..outputs.len()).step_by(lanes(isa)) {
+                    let start = first / panel_width * depth * panel_width + first % panel_width;
+                    read_taps(
+                        simd,
+                        self.correlation,
+                        weight,
+                        (input, outputs.start + first..outputs.end),
+                        #[inline(always)]
+                        |tap, vector| vector.store(&mut filter[start + (tap * inputs + input) * panel_width..]),
+                    );
+                }
+            });
+        }
+    }
+
+    pub fn correlate(&self, source: &[f32], filters: &[f32], finish: Finish, target: &mut [f32], windows: &mut [f32]) {
+        let (Correlation { height, width, target_channels, .. }, target) = (*self.correlation, Disjoint::new(target));
         let rows_follow_on = height.target_step == 1 && width.count == width.target_len;
         self.engine.parallel_with_scratch(self.pieces, windows, self.window_len, |piece, buffer| {
             for item in even_part(self.blocks * self.patches(), 1, self.pieces, piece) {
@@ -161,6 +181,9 @@ impl<'a> Direct<'a> {
                     buffer,
                     &lookahead,
                 );
+                if self.patches() <= 2 {
+                    lookahead.add_run(filter.as_ptr().wrapping_add(self.filter_len()), self.filter_len());
+                }
                 let band_rows = if rows_follow_on { patch.rows.len() } else { 1 };
                 for row in patch.rows.clone().step_by(band_rows) {
                     let channel = block.first_target_channel;
@@ -182,9 +205,6 @@ impl<'a> Direct<'a> {
             return narrow::correlate(isa, window, inputs, filter, finish, output);
         }
         let filter = Right::packed(isa, filter, depth, output.columns());
-        if self.correlation.is_depthwise && depth > 0 {
-            return depthwise::correlate(isa, window, filter, finish, output);
-        }
         let ((passes, taps), input_step) = (self.passes(), filter.depth.step);
         for pass in 0..passes {
             let left = Left {
@@ -268,9 +288,6 @@ impl<'a> Direct<'a> {
         let (isa, Correlation { inputs, target_channels, .. }) = (self.engine.isa(), *self.correlation);
         let depth = Walk { step: target_channels, jump: window.patch_columns * target_channels };
         let right = Right { depth, ..Right::in_place(isa, dy, 0) };
-        if self.correlation.is_depthwise {
-            return depthwise::weight_gradient(self.engine.multiplier(), window, patch_rows, right, store, sum);
-        }
         // The rows of the product are the taps and inputs. Dilated taps need the jump, so each filter row goes alone.
         let row_len = window.tap_columns * inputs;
         let (passes, run_rows, jump) = match self.passes() {

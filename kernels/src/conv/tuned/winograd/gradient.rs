@@ -76,9 +76,9 @@ impl Winograd<'_> {
                         &self.source(x),
                         tiles.clone(),
                         block.clone(),
-                        (plan.x, x_values),
+                        (plan.x, plan.x.within(x_values)),
                     );
-                    let planes = (plan.dy, &mut *dy_values);
+                    let planes = (plan.dy, plan.dy.within(dy_values));
                     self.transform_tiles::<ResultsGradient, 4>(&dy, tiles, 0..outputs, planes);
                     let next = share.start + batch.end..share.start + batch.end + batch.len();
                     let lookahead = Lookahead::default();
@@ -118,7 +118,7 @@ impl Winograd<'_> {
 
 /// Transforms one row of the summed planes into a matrix of `[taps, outputs]`.
 #[inline(always)]
-fn store_filter_gradient<S: Simd>(simd: S, planes: Planes, sums: &[f32], row: usize, mut taps: Output) {
+pub fn store_filter_gradient<S: Simd>(simd: S, planes: Planes, sums: &[f32], row: usize, mut taps: Output) {
     for output in (0..taps.columns()).step_by(S::LANES) {
         planes.gather::<S, FilterGradient, 3>(
             simd,

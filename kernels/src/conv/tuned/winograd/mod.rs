@@ -7,6 +7,7 @@
 mod gradient;
 mod planes;
 mod transforms;
+mod wide;
 
 use std::ops::Range;
 
@@ -15,20 +16,22 @@ use transforms::{Filter, Results, Source, Transform};
 
 use super::MOVE_WORK;
 use super::correlation::{Correlation, Sweep};
+use super::filters::read_taps;
 use crate::matmul::tuned::pieces_for;
-use crate::product::{Finish, Lookahead, Matrix, Output, Product, Right, Round};
-use crate::simd::{MAX_LANES, Simd, Vector, dispatch};
+use crate::product::{Finish, Lookahead, Matrix, Output, Product, Right, Round, lanes};
+use crate::simd::{Simd, dispatch};
 use crate::split::even_part;
 use crate::threads::disjoint::Disjoint;
 use crate::{Engine, Precision, Store};
 
 /// With fewer channels, the transforms cost more than the products save.
 const FEWEST_CHANNELS: usize = 12;
-/// Transformed filters are four times as large as the weight, and pay only while the caches hold them.
+/// Transformed filters are four times as large as the weight, and are all kept only while the caches hold them.
 const MOST_FILTERS: usize = 128 * 128;
-const MOST_CHANNELS: usize = 512;
+const MOST_CHANNELS: usize = 2048;
 /// Fewer tiles do not repay the transform of the filters.
 const FEWEST_TILES: usize = 32;
+const FEWEST_WIDE_TILES: usize = 12;
 /// How many tiles are transformed together: enough rows for a product, and few enough for the caches.
 const BATCH_TILES: usize = 24;
 /// Up to this many filters, products are so short that twice as many tiles are needed to repay their start.
@@ -62,8 +65,7 @@ impl<'a> Winograd<'a> {
         let (tiles_down, tiles_across) = (height.count.div_ceil(4), width.count.div_ceil(4));
         let tiles = batch * tiles_down * tiles_across;
         let pays = [inputs, outputs].iter().all(|count| (FEWEST_CHANNELS..=MOST_CHANNELS).contains(count))
-            && inputs * outputs <= MOST_FILTERS
-            && tiles >= FEWEST_TILES
+            && tiles >= if inputs * outputs > MOST_FILTERS { FEWEST_WIDE_TILES } else { FEWEST_TILES }
             && 2 * correlation.pixels() >= 16 * tiles;
         (groups == 1 && applies(height) && applies(width) && pays).then(|| {
             let pieces = pieces_for(engine, tiles * PLANES * inputs * outputs);
@@ -97,7 +99,7 @@ impl<'a> Winograd<'a> {
         images: &Images,
         tiles: Range<usize>,
         channels: Range<usize>,
-        (planes, values): (Planes, &mut [f32]),
+        (planes, mut values): (Planes, Output),
     ) {
         assert!(channels.end <= images.channels && images.channels <= MOST_CHANNELS);
         let (row_len, precision) = (images.width * images.channels, self.engine.precision());
@@ -115,7 +117,7 @@ impl<'a> Winograd<'a> {
                 let count = S::LANES.min(channels.end - channel);
                 planes.scatter::<S, T, SIDE>(
                     simd,
-                    values,
+                    &mut values,
                     (index, channel - channels.start),
                     #[inline(always)]
                     |j| {
@@ -144,7 +146,7 @@ impl<'a> Winograd<'a> {
         images: &Images,
         tiles: Range<usize>,
         channels: Range<usize>,
-        planes: (Planes, &mut [f32]),
+        planes: (Planes, Output),
     ) {
         let isa = self.engine.isa();
         if self.engine.precision() == Precision::F32 {
@@ -169,42 +171,61 @@ impl<'a> Winograd<'a> {
         (batch, Planes::new(batch, self.correlation.inputs.max(self.correlation.outputs)))
     }
 
-    pub fn correlate_scratch(&self) -> usize {
-        self.filter_planes().len() + self.engine.workers(self.pieces) * (PLANES + 1) * self.tile_planes().1.stride
+    pub fn filters_len(&self) -> usize {
+        self.filter_planes().len()
     }
 
-    fn transform_filters(&self, weight: &[f32], filters: &mut [f32]) {
-        let Correlation { inputs, outputs, output_stride, .. } = *self.correlation;
+    pub fn correlate_scratch(&self) -> usize {
+        self.engine.workers(self.pieces) * (PLANES + 1) * self.tile_planes().1.stride
+    }
+
+    pub fn transform_filters(&self, weight: &[f32], filters: &mut [f32]) {
+        let Correlation { inputs, outputs, .. } = *self.correlation;
         let (planes, pieces) = (self.filter_planes(), pieces_for(self.engine, MOVE_WORK * filters.len()));
         let filters = Disjoint::new(filters);
         self.engine.parallel(pieces, |piece| {
-            for input in even_part(inputs, 1, pieces, piece) {
-                let taps: [_; 9] =
-                    std::array::from_fn(|tap| self.correlation.weight_offset(0, tap / 3, tap % 3, input));
-                // SAFETY: each input has its own row in every plane.
-                let mut rows = unsafe {
-                    Output::shared(&filters, input * planes.row_stride, PLANES, planes.row_stride, planes.stride)
-                };
-                for first in (0..outputs).step_by(MAX_LANES) {
-                    let mut filter = [[0.0; MAX_LANES]; 9];
-                    for (lane, output) in (first..outputs).take(MAX_LANES).enumerate() {
-                        for (values, tap) in filter.iter_mut().zip(taps) {
-                            values[lane] = weight[output * output_stride + tap];
-                        }
-                    }
-                    self.engine.multiplier().round_all(filter.as_flattened_mut());
-                    dispatch!(self.engine.isa(), |simd| transform_filter(simd, &filter, &mut rows, first));
-                }
+            let own = even_part(inputs, 1, pieces, piece);
+            let (start, len) = (own.start * planes.row_stride, own.len() * planes.row_stride);
+            // SAFETY: each input has its own row in every plane.
+            let rows = unsafe { Output::shared(&filters, start, PLANES, len, planes.stride) };
+            self.transform_some_filters(weight, [own, 0..outputs], (planes, rows));
+        });
+    }
+
+    /// Transforms the filters between some inputs and some outputs into the rows and the columns of the planes.
+    fn transform_some_filters(
+        &self,
+        weight: &[f32],
+        [inputs, outputs]: [Range<usize>; 2],
+        (planes, mut values): (Planes, Output),
+    ) {
+        let (isa, precision) = (self.engine.isa(), self.engine.precision());
+        dispatch!(isa, |simd| for (row, input) in inputs.enumerate() {
+            for first in outputs.clone().step_by(lanes(isa)) {
+                let mut taps = [simd.zero(); 9];
+                read_taps(
+                    simd,
+                    self.correlation,
+                    weight,
+                    (input, first..outputs.end),
+                    #[inline(always)]
+                    |tap, vector| taps[tap] = simd.round_to(precision, vector),
+                );
+                planes.scatter::<_, Filter, 3>(
+                    simd,
+                    &mut values,
+                    (row, first - outputs.start),
+                    #[inline(always)]
+                    |j| [taps[j], taps[3 + j], taps[6 + j]],
+                );
             }
         });
     }
 
-    pub fn correlate(&self, source: &[f32], weight: &[f32], finish: Finish, target: &mut [f32], scratch: &mut [f32]) {
+    pub fn correlate(&self, source: &[f32], filters: &[f32], finish: Finish, target: &mut [f32], rest: &mut [f32]) {
         let (isa, Correlation { height, width, inputs, outputs, .. }) = (self.engine.isa(), *self.correlation);
-        let (filter_planes, (batch, planes)) = (self.filter_planes(), self.tile_planes());
-        let (filters, rest) = scratch.split_at_mut(filter_planes.len());
-        self.transform_filters(weight, filters);
-        let (filters, target) = (&*filters, Disjoint::new(target));
+        let (filter_planes, (batch, planes), target) =
+            (self.filter_planes(), self.tile_planes(), Disjoint::new(target));
         self.engine.parallel_with_scratch(self.pieces, rest, (PLANES + 1) * planes.stride, |piece, values| {
             let share = even_part(self.tiles, 1, self.pieces, piece);
             for first in share.clone().step_by(batch) {
@@ -214,7 +235,7 @@ impl<'a> Winograd<'a> {
                     &self.source(source),
                     tiles.clone(),
                     0..inputs,
-                    (planes, &mut values[planes.stride..]),
+                    (planes, planes.within(&mut values[planes.stride..])),
                 );
                 let lookahead = Lookahead::default();
                 self.expect(
@@ -240,37 +261,52 @@ impl<'a> Winograd<'a> {
                     product.looking_ahead(&lookahead).run(isa, Finish::plain(Store::Overwrite), output);
                 }
                 // SAFETY: each tile belongs to one piece.
-                dispatch!(isa, |simd| unsafe { self.store_tiles(simd, planes, values, tiles, finish, &target) });
+                unsafe { self.store_tiles((planes, values), [tiles, 0..outputs], finish, &target) };
             }
         });
     }
 
+    /// Transforms the rows and the columns of the planes back into some tiles and some channels of the target.
+    ///
     /// # Safety
-    /// Nothing else may use the results of these tiles.
+    /// Nothing else may use those results.
+    unsafe fn store_tiles(
+        &self,
+        planes: (Planes, &[f32]),
+        results: [Range<usize>; 2],
+        finish: Finish,
+        target: &Disjoint,
+    ) {
+        // SAFETY: the caller's promise.
+        dispatch!(self.engine.isa(), |simd| unsafe { self.store_tiles_with(simd, planes, results, finish, target) });
+    }
+
+    /// # Safety
+    /// As for [`Self::store_tiles`].
     #[inline(always)]
-    unsafe fn store_tiles<S: Simd>(
+    unsafe fn store_tiles_with<S: Simd>(
         &self,
         simd: S,
-        planes: Planes,
-        values: &[f32],
-        tiles: Range<usize>,
+        (planes, values): (Planes, &[f32]),
+        [tiles, channels]: [Range<usize>; 2],
         finish: Finish,
         target: &Disjoint,
     ) {
         let Correlation { height, width, outputs, .. } = *self.correlation;
         finish.assert_covers(outputs, target.len());
+        assert!(channels.end <= outputs);
         for (index, (image, top, left)) in self.corners(tiles).enumerate() {
             let (rows, columns) = ((height.count - top).min(4), (width.count - left).min(4));
             let offset = |i: usize, j: usize| (i * width.target_len + j) * outputs;
             let corner = self.correlation.target_offset(image, top, left);
             assert!(corner + offset(rows - 1, columns - 1) + outputs <= target.len());
             let offsets = [0, 1, 2, 3].map(|j| if j < columns { j * outputs } else { 0 });
-            for channel in (0..outputs).step_by(S::LANES) {
-                let count = S::LANES.min(outputs - channel);
+            for channel in channels.clone().step_by(S::LANES) {
+                let count = S::LANES.min(channels.end - channel);
                 planes.gather::<S, Results, 4>(
                     simd,
                     values,
-                    (index, channel),
+                    (index, channel - channels.start),
                     #[inline(always)]
                     |i, results| {
                         if i < rows {
@@ -299,23 +335,5 @@ impl<'a> Winograd<'a> {
             band / self.tiles_down * height + height.min(band % self.tiles_down * 4)
         });
         lookahead.add_run(images.wrapping_add((start + halo) * row_len), (end - start) * row_len);
-    }
-}
-
-/// Transforms the taps of some outputs into the columns from `first` on, with a row for each plane.
-#[inline(always)]
-fn transform_filter<S: Simd>(simd: S, filter: &[[f32; MAX_LANES]; 9], rows: &mut Output, first: usize) {
-    for lane in (0..MAX_LANES).step_by(S::LANES) {
-        Filter::square(
-            simd,
-            #[inline(always)]
-            |j| [simd.load(&filter[j][lane..]), simd.load(&filter[3 + j][lane..]), simd.load(&filter[6 + j][lane..])],
-            #[inline(always)]
-            |i, row| {
-                for (j, vector) in row.into_iter().enumerate() {
-                    vector.store(&mut rows.row(6 * i + j)[first + lane..]);
-                }
-            },
-        );
     }
 }

@@ -1,6 +1,7 @@
 //! The layout of transformed tiles: a matrix for each of their 36 points.
 
 use super::transforms::Transform;
+use crate::product::Output;
 use crate::simd::{Simd, Vector};
 use crate::threads::workspace::LINE;
 
@@ -24,6 +25,11 @@ impl Planes {
         PLANES * self.stride
     }
 
+    /// The planes at the start of `values`, as a row for each.
+    pub fn within(self, values: &mut [f32]) -> Output<'_> {
+        Output::new(values, PLANES, self.stride, self.stride)
+    }
+
     /// Panics unless `values` has a vector at `offset` in every plane.
     #[inline(always)]
     fn assert_vector(self, values: &[f32], offset: usize, lanes: usize) {
@@ -35,13 +41,13 @@ impl Planes {
     pub fn scatter<S: Simd, T: Transform<SIDE, 6>, const SIDE: usize>(
         self,
         simd: S,
-        values: &mut [f32],
+        values: &mut Output,
         (row, column): (usize, usize),
         read: impl Fn(usize) -> [S::Vector; SIDE],
     ) {
         let offset = row * self.row_stride + column;
-        self.assert_vector(values, offset, S::LANES);
-        let mut target = values[offset..].as_mut_ptr();
+        assert!(values.rows() == PLANES && offset + S::LANES <= values.columns());
+        let (mut target, stride) = (values.address(0, offset), values.stride());
         T::square(
             simd,
             read,
@@ -50,7 +56,7 @@ impl Planes {
                 for vector in row {
                     // SAFETY: checked above for each of the 36 planes, which are written in order.
                     unsafe { vector.write(target) };
-                    target = target.wrapping_add(self.stride);
+                    target = target.wrapping_add(stride);
                 }
             },
         );
