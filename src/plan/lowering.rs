@@ -136,6 +136,15 @@ impl Lowering<'_> {
         Owner::Value(self.program.namesake(value))
     }
 
+    fn purpose(&self, value: ValueId) -> Purpose {
+        let is_bool = self.program.types[value].element() == ElementType::Bool;
+        if is_bool && self.program.row_masks.values().any(|&mask| mask == value) {
+            Purpose::RowMask
+        } else {
+            Purpose::Value
+        }
+    }
+
     /// A row-major tensor with the sizes of `value`, which fills a space outside the arena.
     fn external(&mut self, value: ValueId, element: ElementType, purpose: Purpose, space: usize) -> Tensor {
         let layout = Layout::row_major(&self.program.types[value].by_axis());
@@ -290,7 +299,12 @@ impl Lowering<'_> {
                             let element =
                                 if self.narrow[value] && strips.count > 1 { ElementType::Bf16 } else { setup.element };
                             let layout = Layout::dense(&self.program.types[value].by_axis(), &setup.order);
-                            outputs.push(self.schedule.allocate(element, layout, Purpose::Value, self.owner(value)));
+                            outputs.push(self.schedule.allocate(
+                                element,
+                                layout,
+                                self.purpose(value),
+                                self.owner(value),
+                            ));
                         }
                         let mut tensor = strips.cut(slot, &outputs[output], strip);
                         output += 1;

@@ -214,6 +214,8 @@ pub(crate) struct PlacedBuffer {
 pub(crate) enum Purpose {
     Value,
     Gradient,
+    /// Which rows of a value are needed.
+    RowMask,
     Stash,
     Scratch,
 }

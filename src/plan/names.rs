@@ -49,7 +49,11 @@ impl Plan {
             }
             Owner::Value(value) => value_name(graph, value),
         };
-        if buffer.purpose == Purpose::Gradient { name + ".grad" } else { name }
+        match buffer.purpose {
+            Purpose::Gradient => name + ".grad",
+            Purpose::RowMask => name + ".needed_rows",
+            _ => name,
+        }
     }
 }
 

@@ -168,7 +168,7 @@ impl<K, L, O> SessionBuilder<K, L, O> {
     }
 
     /// Mixed precision: matrix products, convolutions, attention and recurrences round their operands to `precision`.
-    /// Their sums, the weights and all other tensors stay `f32`.
+    /// With [`Precision::Bf16`] a CPU also stores large activations and their gradients so. Sums, weights and outputs stay `f32`.
     ///
     /// With [`Precision::F16`] a training session scales the loss, so that small gradients survive. A step whose
     /// gradients overflow is [skipped](super::Report::is_skipped), and the scale is halved.

@@ -13,9 +13,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import families
+import gguf
 import numpy as np
 import peft
 import pyarrow as pa
+import sentencepiece
 import timm
 import torch
 from PIL import Image
@@ -29,6 +31,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 GPT2 = "distilbert/distilgpt2"
 RESNET = "resnet18.a1_in1k"
 ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "benchmarks"))
+import to_gguf  # noqa: E402
 
 
 def three_losses(loss: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> np.ndarray:
@@ -40,6 +44,28 @@ def three_losses(loss: Callable[[], torch.Tensor], optimizer: torch.optim.Optimi
         optimizer.step()
         losses.append(value.item())
     return np.array(losses)
+
+
+def finish(writer: gguf.GGUFWriter) -> str:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return str(writer.path)
+
+
+def expect_pieces(folder: Path, text: str) -> dict[str, object]:
+    """A tokenizer of Llama 2's kind."""
+    settings = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(input=ROOT / "LICENSE-APACHE", model_prefix=folder / "pieces", vocab_size=900, minloglevel=2, **settings)
+    model, writer = sentencepiece.SentencePieceProcessor(str(folder / "pieces.model")), gguf.GGUFWriter(folder / "pieces.gguf", "llama")
+    ids = range(model.vocab_size())
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([model.id_to_piece(own) for own in ids])
+    writer.add_token_scores([model.get_score(own) for own in ids])
+    writer.add_token_types([2 if model.is_unknown(own) else 3 if model.is_control(own) else 6 if model.is_byte(own) else 1 for own in ids])
+    writer.add_bos_token_id(model.bos_id())
+    tokens = model.encode(text, add_bos=True)
+    return {"folder": finish(writer), "text": text, "tokens": tokens, "cut": tokens[:9], "decoded": model.decode(tokens), "chat": None}
 
 
 def expect_tokenizers(folder: Path) -> None:
@@ -58,6 +84,11 @@ def expect_tokenizers(folder: Path) -> None:
         messages = [{"role": role, "content": content} for role, content in turns]
         chat = tokenizer.chat_template and tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         cases.append({"folder": str(saved), "text": text, "tokens": tokens, "cut": cut, "decoded": decoded, "chat": chat})
+        if splitting := {GPT2: "gpt-2", "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm"}.get(name):
+            writer = gguf.GGUFWriter(saved / "model.gguf", "llama")
+            to_gguf.write_tokenizer(writer, tokenizer, len(tokenizer), splitting)
+            cases.append(cases[-1] | {"folder": finish(writer)})
+    cases.append(expect_pieces(folder, text))
     (folder / "tokenizers.json").write_text(json.dumps(cases), "utf-8")
 
 

@@ -73,7 +73,7 @@ fn padding_is_left_out_whatever_reads_the_tokens() -> Result<()> {
             );
             let (values, loss) = (noise(case as u64, flags.len() * 96), loss.output());
             let feed = Feed::new().with(inputs, &values).with(mask, &flags).with(targets, &classes);
-            assert_shortcut(training(g, loss), &feed, "row_mask")?;
+            assert_shortcut(training(g, loss), &feed, "up/linear.y.needed_rows")?;
         }
     }
     Ok(())
@@ -81,13 +81,17 @@ fn padding_is_left_out_whatever_reads_the_tokens() -> Result<()> {
 
 #[test]
 fn a_row_that_anything_reads_is_computed() -> Result<()> {
-    let (g, sizes) = (GraphBuilder::new(), (Batch.of(40), Feature.of(160)));
+    let (g, sizes) = (GraphBuilder::new(), (Batch.of(40), Feature.of(200)));
     let ((inputs, x), (mask, is_kept)) = (g.input("x", sizes), g.mask_input("mask", (sizes.0,)));
     let masked = |x| is_kept.broadcast(sizes).select(x, 0.0).square().mean_all();
     let [alone, mixed, logged] = ["alone", "mixed", "logged"].map(|name| x.linear(name, sizes.1));
     let loss = (masked(alone) + masked(mixed.softmax(Batch)) + masked((logged.square() + 0.1).log())).output();
-    let (values, flags) = (noise(0, 40 * 160), Vec::from_iter((0..40).map(|row| row % 3 == 0)));
-    assert_shortcut(training(g, loss), &Feed::new().with(inputs, &values).with(mask, &flags), "row_mask")
+    let (values, flags) = (noise(0, 40 * 200), Vec::from_iter((0..40).map(|row| row % 3 == 0)));
+    assert_shortcut(
+        training(g, loss),
+        &Feed::new().with(inputs, &values).with(mask, &flags),
+        "alone/linear.y.needed_rows",
+    )
 }
 
 #[test]

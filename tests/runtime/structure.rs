@@ -106,8 +106,12 @@ fn each_module_compiles_without_those_above_it() {
             "--message-format",
             "short",
         ]);
-        let output =
-            cargo.current_dir(copy.join("source")).env("CARGO_TARGET_DIR", copy.join("target")).output().unwrap();
+        let output = cargo
+            .current_dir(copy.join("source"))
+            .env("CARGO_TARGET_DIR", copy.join("target"))
+            .env("CARGO_INCREMENTAL", "1")
+            .output()
+            .unwrap();
         let said = String::from_utf8_lossy(&output.stderr).into_owned();
         let errors =
             Vec::from_iter(said.lines().filter(|line| line.contains("error[") || line.starts_with("error"))).join("\n");

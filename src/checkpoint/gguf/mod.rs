@@ -1,4 +1,4 @@
-//! GGUF, the format of llama.cpp. `docs/formats.md` says how much of it is read.
+//! GGUF, the format of llama.cpp. `docs/pretrained.md` says how much of it is read.
 
 mod header;
 mod model;
