@@ -85,14 +85,14 @@ impl Sampler {
         let uniform = f64::from(Stream::new(self.seed).named("generator").uniform(self.draws));
         self.draws += 1;
 
-        // A heap gives the likeliest tokens in order, without sorting the many that are never reached.
         let order = |logit: f32| if logit.is_sign_negative() { !logit.to_bits() } else { logit.to_bits() | 1 << 31 };
-        let mut heap =
-            BinaryHeap::from_iter(logits.iter().enumerate().map(|(token, &logit)| (order(logit), Reverse(token))));
-        let best = heap.peek().expect("a logit is finite").1.0;
+        let highest = logits.iter().map(|&logit| order(logit)).max();
+        let best = logits.iter().position(|&logit| Some(order(logit)) == highest).expect("a logit is finite");
         if self.temperature == 0.0 {
             return Ok(best as i64);
         }
+        // A heap gives the likeliest tokens in order, without sorting the many that are never reached.
+        let mut heap = BinaryHeap::from_iter(logits.iter().enumerate().map(|(token, &logit)| (order(logit), Reverse(token))));
         let temperature = f64::from(self.temperature.min(f32::MAX));
         let weight = |token: usize| ((f64::from(logits[token]) - f64::from(logits[best])) / temperature).exp();
         let mut ranked = std::iter::from_fn(|| heap.pop()).map(|(_, Reverse(token))| token).take(self.top_k);
