@@ -92,7 +92,8 @@ impl Sampler {
             return Ok(best as i64);
         }
         // A heap gives the likeliest tokens in order, without sorting the many that are never reached.
-        let mut heap = BinaryHeap::from_iter(logits.iter().enumerate().map(|(token, &logit)| (order(logit), Reverse(token))));
+        let mut heap =
+            BinaryHeap::from_iter(logits.iter().enumerate().map(|(token, &logit)| (order(logit), Reverse(token))));
         let temperature = f64::from(self.temperature.min(f32::MAX));
         let weight = |token: usize| ((f64::from(logits[token]) - f64::from(logits[best])) / temperature).exp();
         let mut ranked = std::iter::from_fn(|| heap.pop()).map(|(_, Reverse(token))| token).take(self.top_k);

@@ -331,7 +331,9 @@ impl Case {
         let (slots, mut call) = (operator.signature().slots(), g.apply(operator));
         for (index, argument) in self.arguments.iter().enumerate() {
             let (slot, name) = (argument.slot, format!("{}{index}", argument.slot));
-            let is_fixed = slots.iter().any(|own| own.name() == slot && own.to_string().contains(": f32"));
+            let is_fixed = slots.iter().any(|own| {
+                own.name() == slot && [": f32", ": i64"].iter().any(|fixed| own.to_string().contains(fixed))
+            });
             if argument.kind == Kind::Sizes {
                 call = call.bind_sizes(slot, &argument.sizes[..]);
                 continue;

@@ -32,7 +32,7 @@ GPT2 = "distilbert/distilgpt2"
 RESNET = "resnet18.a1_in1k"
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
-import to_gguf  # noqa: E402
+import to_gguf
 
 
 def three_losses(loss: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> np.ndarray:

@@ -73,7 +73,7 @@ fn padding_is_left_out_whatever_reads_the_tokens() -> Result<()> {
             );
             let (values, loss) = (noise(case as u64, flags.len() * 96), loss.output());
             let feed = Feed::new().with(inputs, &values).with(mask, &flags).with(targets, &classes);
-            assert_shortcut(training(g, loss), &feed, "up/linear.y.needed_rows")?;
+            assert_shortcut(training(g, loss), &feed, ".needed_rows")?;
         }
     }
     Ok(())

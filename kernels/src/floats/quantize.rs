@@ -18,7 +18,8 @@ impl BlockType {
                     rounded
                 }
                 Self::Q4_0 => {
-                    let rounded = best_of_four_bits(values);
+                    // A scale with less squared error clips the extreme value, which costs a model more than it gains.
+                    let rounded = Rounded::new(values, extreme(values) / -8.0, 7.0);
                     let nibble = |at: usize| (rounded.integers[at] + 8.0) as u8;
                     integers.iter_mut().enumerate().for_each(|(at, byte)| *byte = nibble(at) | nibble(at + 16) << 4);
                     rounded
@@ -44,25 +45,9 @@ impl Rounded {
         let inverse = if scale == f16::ZERO { 0.0 } else { scale.to_f32().recip() };
         Self { scale, integers: values.map(|value| (value * inverse).clamp(-1.0 - most, most) + ROUNDER - ROUNDER) }
     }
-
-    fn squared_error(&self, values: &[f32; 32]) -> f32 {
-        let (scale, mut sums) = (self.scale.to_f32(), [0.0; 4]);
-        (0..32).for_each(|at| sums[at % 4] += (values[at] - scale * self.integers[at]).powi(2));
-        sums.iter().sum()
-    }
 }
 
 /// The value that is furthest from 0, or NaN if there is one.
 fn extreme(values: &[f32; 32]) -> f32 {
     values.iter().copied().max_by_key(|value| value.abs().to_bits()).unwrap_or(0.0)
-}
-
-/// With so few levels, a scale that clips the extreme value a little, or stops short of it, often fits the others better.
-fn best_of_four_bits(values: &[f32; 32]) -> Rounded {
-    let extreme = extreme(values);
-    let tried = [8.0, 7.0, 7.25, 7.5, 7.75, 8.25, 8.5, 8.75].into_iter().map(|level| {
-        let rounded = Rounded::new(values, -extreme / level, 7.0);
-        (rounded.squared_error(values), rounded)
-    });
-    tried.reduce(|best, other| if other.0 < best.0 { other } else { best }).expect("some were tried").1
 }

@@ -67,7 +67,7 @@ impl Linear {
                 (width.min(self.outputs - panel * width), workspace.split_at_mut(257 * width));
             for steps in even_blocks(self.inputs, 32, 256) {
                 let own = (Steps::Run(steps.start, steps.len()), columns);
-                let right = weight.from_lane(panel * width).pack_right(multiplier, own, block, (spare, &mut stage));
+                let right = weight.starting_at(panel * width).pack_right(multiplier, own, block, (spare, &mut stage));
                 for (words, line) in
                     right.values.chunks(right.depth.step).take(multiplier.words(steps.len())).zip(&mut lines)
                 {

@@ -92,7 +92,7 @@ impl Blocked<'_> {
                 let (right, lookahead) = match self.packed {
                     Some(packed) => self.packed_block(packed, &part, &columns),
                     None => {
-                        let own = self.right.from_lane(columns.start);
+                        let own = self.right.starting_at(columns.start);
                         let room = (&mut *left_buffer, &mut *stage);
                         let lookahead = Lookahead::default();
                         if part.end < depth && words * columns.len() <= SMALL_BLOCK {
@@ -113,11 +113,11 @@ impl Blocked<'_> {
                     }
                     let room = (&mut *left_buffer, &mut *stage);
                     let is_reread = columns.len() > panel_width(isa);
-                    let left = self.left.from_lane(own.start).left(multiplier, (steps, own.len()), is_reread, room);
+                    let left = self.left.starting_at(own.start).left(multiplier, (steps, own.len()), is_reread, room);
                     match groups.peek() {
-                        Some((next, true)) => self.left.from_lane(next.start).expect(&lookahead, steps, next.len()),
+                        Some((next, true)) => self.left.starting_at(next.start).expect(&lookahead, steps, next.len()),
                         None if !is_last => {
-                            self.left.from_lane(rows.start).expect(&lookahead, steps.following(), own.len())
+                            self.left.starting_at(rows.start).expect(&lookahead, steps.following(), own.len())
                         }
                         _ => {}
                     }

@@ -69,7 +69,7 @@ impl<'a> Operand<'a> {
         Self { values, start: 0, lane_stride: row, step_stride: column }
     }
 
-    pub fn from_lane(self, lane: usize) -> Self {
+    pub fn starting_at(self, lane: usize) -> Self {
         Self { start: self.start + lane * self.lane_stride, ..self }
     }
 
@@ -189,9 +189,9 @@ impl<'a> Operand<'a> {
             }
             (Some(first), _) => {
                 for column in (0..columns).step_by(lanes) {
-                    let (count, own) = (lanes.min(columns - column), self.from_lane(column));
+                    let (count, own) = (lanes.min(columns - column), self.starting_at(column));
                     dispatch!(isa, |simd| for (lane, words) in spare.chunks_exact_mut(depth).take(count).enumerate() {
-                        let at = own.from_lane(lane).start + first;
+                        let at = own.starting_at(lane).start + first;
                         self.prefetch(at + 2 * self.lane_stride, steps.count());
                         own.along(simd, multiplier, at, steps.count(), words, stage);
                     });
@@ -269,7 +269,7 @@ impl<'a> Operand<'a> {
         }
         if let Some(first) = run {
             dispatch!(isa, |simd| for (row, words) in buffer.chunks_mut(line_len(depth)).take(rows).enumerate() {
-                self.along(simd, multiplier, self.from_lane(row).start + first, steps.count(), words, stage);
+                self.along(simd, multiplier, self.starting_at(row).start + first, steps.count(), words, stage);
             });
             return Matrix::with_rows(buffer, line_len(depth)).into();
         }

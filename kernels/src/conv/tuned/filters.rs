@@ -20,10 +20,10 @@ pub fn read_taps<S: Simd>(
     let Correlation { height, width, input_stride, output_stride, weight_taps, .. } = *correlation;
     for first in (0..weight_taps).step_by(S::LANES) {
         let (mut square, len) = ([simd.zero(); MAX_LANES], S::LANES.min(weight_taps - first));
-        for lane in 0..S::LANES {
+        for (lane, vector) in square[..S::LANES].iter_mut().enumerate() {
             // Spare lanes repeat the last output.
             let output = (outputs.start + lane).min(outputs.end - 1);
-            square[lane] = simd.load_partial(&weight[input * input_stride + output * output_stride + first..][..len]);
+            *vector = simd.load_partial(&weight[input * input_stride + output * output_stride + first..][..len]);
         }
         simd.transpose(&mut square);
         for (row, column) in (0..height.taps).flat_map(|row| (0..width.taps).map(move |column| (row, column))) {
