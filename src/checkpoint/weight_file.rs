@@ -249,7 +249,7 @@ impl WeightFile {
     pub(super) fn bytes(&self, entry: &Entry) -> Result<Vec<u8>> {
         let mut whole = self.shards[entry.place.0].read(&entry.place.1)?;
         if let Some(heads) = entry.interleaved {
-            let rows = self.describe(entry).sizes[0];
+            let rows = self.describe(&Entry { is_transposed: false, ..entry.clone() }).sizes[0];
             let (row, depth) = (whole.len() / rows, rows / heads);
             let halves = whole
                 .chunks_exact(row * depth)

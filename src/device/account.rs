@@ -21,6 +21,8 @@ pub(super) struct Account {
     /// The device's name, which labels its metrics.
     pub name: Arc<str>,
     limit: usize,
+    /// The limit is not simply the machine's memory.
+    pub is_rationed: bool,
     used: AtomicUsize,
 }
 
@@ -31,8 +33,8 @@ pub(super) struct Charge {
 }
 
 impl Account {
-    pub fn new(name: &str, limit: usize) -> Self {
-        Self { name: name.into(), limit, used: AtomicUsize::new(0) }
+    pub fn new(name: &str, limit: usize, is_rationed: bool) -> Self {
+        Self { name: name.into(), limit, is_rationed, used: AtomicUsize::new(0) }
     }
 
     pub fn memory(&self) -> MemoryUse {

@@ -114,6 +114,10 @@ impl Device {
         self.shared.account.memory()
     }
 
+    pub(crate) fn is_rationed(&self) -> bool {
+        self.shared.account.is_rationed
+    }
+
     pub(crate) fn host(&self) -> &Cpu {
         &self.cpu
     }
@@ -322,8 +326,11 @@ impl DeviceBuilder {
 
     fn on(self, engine: Engine) -> Device {
         let default = || if self.allocator.is_some() { usize::MAX } else { machine::memory() };
-        let account =
-            Arc::new(Account::new(self.name.as_deref().unwrap_or("cpu"), self.memory_limit.unwrap_or_else(default)));
+        let account = Arc::new(Account::new(
+            self.name.as_deref().unwrap_or("cpu"),
+            self.memory_limit.unwrap_or_else(default),
+            self.memory_limit.is_some(),
+        ));
         let (allocator, queue) = (self.allocator, Queue::new(self.queue_capacity));
         Device {
             cpu: Cpu::new(engine),

@@ -114,12 +114,16 @@ impl Model {
         self.passes.plan_largest(self.fixed_bytes())
     }
 
-    /// Packed copies only save time, so they may take no more than half of what would be left of a device's memory.
+    /// Packed copies only save time, so they yield to any limit that the user has set, and may take no more than half of what
+    /// would be left of the machine's memory.
     fn has_room_to_pack(&self) -> bool {
         let (totals, settings) = (self.bytes_by_device(), self.engine.settings());
         settings.devices.iter().zip(totals).enumerate().all(|(index, (device, total))| {
             let kept = self.plan().kept_bytes(index);
-            kept == 0 || (settings.budget.is_none() && total.saturating_add(kept) <= device.memory().available)
+            kept == 0
+                || (settings.budget.is_none()
+                    && !device.is_rationed()
+                    && total.saturating_add(kept) <= device.memory().available)
         })
     }
 

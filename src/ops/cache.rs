@@ -60,9 +60,8 @@ impl<'g, B: Axis, Q: Axis> Cache<'g, B, Q> {
         length.assign(used + g.count((new,)).to_f32());
 
         let held = g.state(state_name("tokens", is_token, capacity), (batch, room), Init::zeros());
-        let first = used.to_i64();
-        let positions = RememberTokens.call(g).held(held).first(first).is_token(is_token).finish().to_i64();
-        Self(Places { capacity, slots, positions, first, held }, PhantomData)
+        let (positions, first) = RememberTokens.call(g).held(held).first(used.to_i64()).is_token(is_token).finish();
+        Self(Places { capacity, slots, positions: positions.to_i64(), first, held }, PhantomData)
     }
 
     /// Where each new token stands in its text, counted from 0 and without padding. Embed or rotate by these.

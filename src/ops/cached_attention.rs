@@ -29,6 +29,9 @@ pub struct RememberTokensCall<B: Axis, Q: Axis, K: Axis> {
     is_token: Tensor<(B, Q)>,
     #[output]
     positions: Tensor<(B, Q)>,
+    /// `first` again. Whatever reads `held` takes this, so that this operator runs even if nothing needs the positions.
+    #[output]
+    noted: Tensor<(), i64>,
 }
 
 impl Rules for RememberTokens {
@@ -62,7 +65,7 @@ impl Define for RememberTokens {
         let slots = slots(t.first, new, held.size(Self::K)).broadcast_like(t.is_token);
         t.held.assign(is_new.select(0.0, held).scatter_add(Self::K, slots, t.is_token));
         let before = places.less(first).select(held, 0.0).sum(Self::K);
-        (before.broadcast_like(t.is_token) + t.is_token.cumulative_sum(Self::Q) - 1.0).maximum(0.0)
+        ((before.broadcast_like(t.is_token) + t.is_token.cumulative_sum(Self::Q) - 1.0).maximum(0.0), t.first)
     }
 }
 
@@ -78,6 +81,7 @@ impl Kernel for RememberTokens {
     fn forward(&mut self, mut t: Forward<Self>, _: &Cpu) -> Result<()> {
         let (new, room) = (t.is_token.sizes()[1], t.held.sizes()[1]);
         let places = places(t.first.read()[0], new, room)?;
+        t.noted.overwrite().copy_from_slice(t.first.read());
         let rows = t.is_token.read().chunks_exact(new.max(1)).zip(t.positions.overwrite().chunks_exact_mut(new.max(1)));
         for (held, (is_token, positions)) in t.held.write().chunks_exact_mut(room.max(1)).zip(rows) {
             held[places.clone()].copy_from_slice(is_token);
@@ -157,7 +161,8 @@ pub(super) fn appended<'g, S: Shape, N: Shape>(
     let (all, new) = (all.with_axes((Batch, KeyHead, Key, Depth)), new.with_axes((Batch, KeyHead, Query, Depth)));
     let places = all.graph().arange(all.dim(Key));
     let offsets = places - first.broadcast_like(places);
-    let is_new = offsets.greater_or_equal(0i64) & offsets.less(new.size(Query) as i64);
+    let is_new =
+        offsets.greater_or_equal(0i64) & offsets.less(all.graph().count((new.dim(Query),)).broadcast_like(offsets));
     let slots = slots(first, new.dim(Query), all.size(Key)).broadcast_like(new);
     is_new.broadcast_like(all).select(0.0, all).scatter_add(Key, slots, new).erase().typed()
 }

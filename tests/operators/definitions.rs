@@ -33,7 +33,10 @@ fn every_kernel_agrees_with_its_definition() -> Result<()> {
             continue;
         }
         compared.insert(case.operator);
-        for checker in devices.iter().map(|device| Checker::new().device(device.clone())) {
+        // On a GPU the cache's operators have only their definitions, which the tests of element types compare with these kernels.
+        let is_for_cpus = ["cached_attention", "remember_tokens"].contains(&case.operator);
+        let own = &devices[..if is_for_cpus { InstructionSet::available().len() } else { devices.len() }];
+        for checker in own.iter().map(|device| Checker::new().device(device.clone())) {
             for (mode, is_coarse) in [(Mode::Training, false), (Mode::Training, true), (Mode::Evaluation, false)] {
                 compare(checker.clone().mode(mode), &case, is_coarse)
                     .unwrap_or_else(|error| panic!("{case:?}: {error}"));

@@ -19,6 +19,7 @@ import peft
 import pyarrow as pa
 import sentencepiece
 import timm
+import tokenizers
 import torch
 from PIL import Image
 from pyarrow import parquet
@@ -87,7 +88,10 @@ def expect_tokenizers(folder: Path) -> None:
         if splitting := {GPT2: "gpt-2", "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm"}.get(name):
             writer = gguf.GGUFWriter(saved / "model.gguf", "llama")
             to_gguf.write_tokenizer(writer, tokenizer, len(tokenizer), splitting)
-            cases.append(cases[-1] | {"folder": finish(writer)})
+            # `transformers` leaves out the step in which SmolLM2's published tokenizer splits digits.
+            published = tokenizers.Tokenizer.from_pretrained(name)
+            published.add_tokens(["<new>"])
+            cases.append(cases[-1] | {"folder": finish(writer), "tokens": published.encode(text).ids})
     cases.append(expect_pieces(folder, text))
     (folder / "tokenizers.json").write_text(json.dumps(cases), "utf-8")
 

@@ -61,10 +61,10 @@ fn a_packed_copy_follows_every_change_of_its_weights() -> Result<()> {
 }
 
 #[test]
-fn nothing_is_packed_where_memory_is_short() -> Result<()> {
+fn nothing_is_packed_where_the_user_has_limited_memory() -> Result<()> {
     let builder = Session::inference(network().0).seed(0);
     let plain = builder.clone().optimizations(&unpacked()).memory_report()?;
-    let tight = Device::builder().memory_limit(plain.by_device[0]).build()?;
+    let tight = Device::builder().memory_limit(9 * plain.by_device[0]).build()?;
     assert_eq!(builder.clone().device(tight).build()?.memory_report().packed_weights, 0);
     assert_eq!(builder.memory_budget(2 * plain.transient).memory_report()?.packed_weights, 0);
     Ok(())

@@ -69,6 +69,34 @@ fn cached_logits_equal_those_of_the_whole_text() -> Result<()> {
 }
 
 #[test]
+fn a_cache_serves_a_model_that_takes_no_positions_from_it() -> Result<()> {
+    axes!(Head);
+    let values = Vec::from_iter((0..5 * 8).map(|at| (at as f32).sin()));
+    for adds_keys in [false, true] {
+        let model = |is_cached: bool| {
+            let g = GraphBuilder::new();
+            let (key, x) = g.input("x", (Batch.of(1), Seq.up_to(5), Embed.of(8)));
+            let cache = is_cached.then(|| Cache::new(x.sum(Embed), 9));
+            let over = cache.into_iter().fold(Attend::over(Seq).causal(true), Attend::cache);
+            let y = x
+                .multi_head_attention("attention", x, x, MultiHead::new(Head.of(2), over).zero_attention(adds_keys))
+                .output();
+            Result::<_>::Ok((Session::inference(g.build()?).seed(0).build()?, key, y))
+        };
+        let ((mut whole, key, y), (mut cached, new, part)) = (model(false)?, model(true)?);
+        let (expected, mut found) = (whole.predict(&Feed::new().with(key, &values), y)?.to_vec(), Vec::<f32>::new());
+        for piece in values.chunks(2 * 8) {
+            found.extend(cached.predict(&Feed::new().with(new, piece), part)?);
+        }
+        assert!(
+            found.len() == 40 && found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-5),
+            "{found:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_generator_takes_the_likeliest_token_or_draws_in_proportion() -> Result<()> {
     let (mut whole, mut text, mut first) = (Whole::new(1)?, vec![3, 1], 0);
     while text.len() < 20 {
