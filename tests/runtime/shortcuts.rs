@@ -85,7 +85,8 @@ fn a_row_that_anything_reads_is_computed() -> Result<()> {
     let ((inputs, x), (mask, is_kept)) = (g.input("x", sizes), g.mask_input("mask", (sizes.0,)));
     let masked = |x| is_kept.broadcast(sizes).select(x, 0.0).square().mean_all();
     let [alone, mixed, logged] = ["alone", "mixed", "logged"].map(|name| x.linear(name, sizes.1));
-    let loss = (masked(alone) + masked(mixed.softmax(Batch)) + masked((logged.square() + 0.1).log())).output();
+    let mixed = mixed.permute((Feature, Batch)).layer_norm("norm", Batch).permute((Batch, Feature));
+    let loss = (masked(alone) + masked(mixed.tanh()) + masked((logged.square() + 0.1).log())).output();
     let (values, flags) = (noise(0, 40 * 200), Vec::from_iter((0..40).map(|row| row % 3 == 0)));
     assert_shortcut(
         training(g, loss),
