@@ -61,7 +61,9 @@ fn the_account_is_exact_and_counts_shared_weights_once() -> Result<()> {
     let (weights, used) = (Weights::new(), || manager.device().memory().used);
     let training = model.training(Adam::new(0.1)).weights(&weights);
     let serving = Session::inference(model.graph.clone()).weights(&weights);
-    let [trains, serves] = [training.clone().memory_report()?, serving.clone().memory_report()?];
+    // Whether weights are packed depends on the device.
+    let [trains, serves] =
+        [training.clone().memory_report()?, serving.clone().device(manager.device().clone()).memory_report()?];
     assert!(trains.by_device[0] >= trains.weights + trains.optimizer_state + trains.gradients + trains.arena);
     manager.add("training", training)?;
     assert_eq!(used(), trains.by_device[0]);
