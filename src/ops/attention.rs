@@ -121,7 +121,14 @@ impl Attention {
         check_share("dropout", self.dropout)
     }
 
-    pub(super) fn scale_at(&self, depth: usize) -> f32 {
+    /// The kernel, without dropout, for queries and values of these sizes.
+    pub(super) fn kernel(&self, q: &[usize], v: &[usize]) -> attention::Attention {
+        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) = (sizes_of(q), sizes_of(v));
+        let (scale, causal) = (self.scale_at(depth), self.causal);
+        attention::Attention { batch, heads, kv_heads, queries, keys, depth, value_depth, scale, causal, dropout: None }
+    }
+
+    fn scale_at(&self, depth: usize) -> f32 {
         self.scale.unwrap_or((depth.max(1) as f32).sqrt().recip())
     }
 }
@@ -148,21 +155,8 @@ struct AttentionKernel {
 impl AttentionKernel {
     /// Asks for all that each device needs, and gives the scratch back.
     fn arranged<'a>(op: &Attention, s: Setup<'a, Self>) -> (Self, &'a mut HiddenSetup) {
-        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) =
-            (sizes_of(s.q.sizes()), sizes_of(s.v.sizes()));
-        let (scale, causal) = (op.scale_at(depth), op.causal);
-        let attention = attention::Attention {
-            batch,
-            heads,
-            kv_heads,
-            queries,
-            keys,
-            depth,
-            value_depth,
-            scale,
-            causal,
-            dropout: None,
-        };
+        let attention = op.kernel(s.q.sizes(), s.v.sizes());
+        let attention::Attention { batch, heads, queries, keys, depth, value_depth, .. } = attention;
         s.log_sums.resize(attention.stash_len());
         let [q, k] = [s.q.needs_grad(), s.k.needs_grad()];
         let weights = q || k || s.bias.as_ref().is_some_and(|bias| bias.needs_grad());

@@ -210,21 +210,8 @@ impl Kernel for CachedKernel {
     }
 
     fn init(op: &CachedAttention, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
-        let ([batch, heads, queries, depth], [_, kv_heads, keys, value_depth]) =
-            (sizes_of(s.q.sizes()), sizes_of(s.values.sizes()));
-        let scale = op.attention().scale_at(depth);
-        let attention = attention::Attention {
-            batch,
-            heads,
-            kv_heads,
-            queries,
-            keys,
-            depth,
-            value_depth,
-            scale,
-            causal: false,
-            dropout: None,
-        };
+        let attention = op.attention().kernel(s.q.sizes(), s.values.sizes());
+        let attention::Attention { batch, heads, queries, keys, .. } = attention;
         s.is_seen.resize(batch * if s.mask.is_some() { heads } else { 1 } * queries * keys);
         s.scratch.resize(attention.forward_scratch(cpu.engine()) + attention.stash_len());
         // With the heads inside the positions, merging them afterwards is a view.
