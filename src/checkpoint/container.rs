@@ -209,12 +209,14 @@ impl<'a> Outgoing<'a> {
         let values = &mut bytemuck::cast_slice_mut(&mut words)[..self.bytes()];
         stored.convert(*element, values);
         if !stored.description.has(Dtype::F16) && *element == ElementType::F16 {
-            let mut wide = vec![0f32; values.len() / 2];
-            stored.convert(ElementType::F32, bytemuck::cast_slice_mut(&mut wide));
-            let before = wide.iter().filter(|value| value.is_infinite());
-            let after = values.as_chunks().0.iter().filter(|&&bytes| f16::from_le_bytes(bytes).is_infinite());
+            let after = values.as_chunks().0.iter().filter(|&&bytes| f16::from_le_bytes(bytes).is_infinite()).count();
+            let before = || {
+                let mut wide = vec![0f32; values.len() / 2];
+                stored.convert(ElementType::F32, bytemuck::cast_slice_mut(&mut wide));
+                wide.iter().filter(|value| value.is_infinite()).count()
+            };
             ensure!(
-                before.count() == after.count(),
+                after == 0 || before() == after,
                 Setting,
                 "`{name}` has a value too large for f16: save bf16 or f32"
             );
