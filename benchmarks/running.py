@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 PEERS = {
     "torch-eager": ("torch_step.py", "eager"),
     "torch-compile": ("torch_step.py", "compile"),
+    "torch-reduce-overhead": ("torch_step.py", "reduce-overhead"),
     "jax-jit": ("jax_step.py", "jit"),
     "onnxruntime": ("onnx_step.py", "run"),
 }

@@ -44,10 +44,10 @@ def padded(texts: int, longest: int, vocabulary: int) -> Tensor:
 class Tied(nn.Module):
     """A language model whose last layer is the table of its tokens."""
 
-    def __init__(self, vocabulary: int, positions: int, body: list[nn.Module]) -> None:
+    def __init__(self, vocabulary: int, width: int, positions: int, body: list[nn.Module]) -> None:
         super().__init__()
-        self.words, self.body = nn.Embedding(vocabulary, 768), nn.Sequential(*body)
-        self.positions = nn.Parameter(torch.randn(positions, 768) * 0.02) if positions else None
+        self.words, self.body = nn.Embedding(vocabulary, width), nn.Sequential(*body)
+        self.positions = nn.Parameter(torch.randn(positions, width) * 0.02) if positions else None
         nn.init.normal_(self.words.weight, std=0.02)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -59,12 +59,13 @@ class LlamaBlock(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, length: int, width: int, hidden: int, key_heads: int) -> None:
         super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(768, width, bias=False) for width in [768, 256, 256, 768])
-        self.gate, self.up = (nn.Linear(768, 2048, bias=False) for _ in range(2))
-        self.down, self.norm1, self.norm2 = nn.Linear(2048, 768, bias=False), nn.RMSNorm(768), nn.RMSNorm(768)
-        angles = torch.arange(512)[:, None] * 1e5 ** (-torch.arange(32) / 32)
+        outputs = [width, 64 * key_heads, 64 * key_heads, width]
+        self.q, self.k, self.v, self.out = (nn.Linear(width, count, bias=False) for count in outputs)
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down, self.norm1, self.norm2 = nn.Linear(hidden, width, bias=False), nn.RMSNorm(width), nn.RMSNorm(width)
+        angles = torch.arange(length)[:, None] * 1e5 ** (-torch.arange(32) / 32)
         self.register_buffer("cos", angles.cos())
         self.register_buffer("sin", angles.sin())
 
@@ -149,17 +150,21 @@ def workload(name: str) -> Workload:
     match name:
         case "bert":
             return *adamw(Bert()), lambda: (padded(8, 128, 30522), labels(8))
-        case "gpt2":
-            gpt2 = Tied(50257, 1024, [*(Block(768, 12) for _ in range(4)), nn.LayerNorm(768)])
-            return *adamw(gpt2), lambda: (torch.randint(50257, (4, 256)), labels(1024, 50257))
-        case "llama":
-            llama = Tied(8192, 0, [*(LlamaBlock() for _ in range(4)), nn.RMSNorm(768)])
-            return *adamw(llama), lambda: (torch.randint(8192, (2, 512)), labels(1024, 8192))
+        case "gpt2" | "gpt2-full":
+            texts, length, layers = (4, 256, 4) if name == "gpt2" else (16, 1024, 12)
+            gpt2 = Tied(50257, 768, 1024, [*(Block(768, 12) for _ in range(layers)), nn.LayerNorm(768)])
+            return *adamw(gpt2), lambda: (torch.randint(50257, (texts, length)), labels(texts * length, 50257))
+        case "llama" | "llama-full":
+            texts, length = (2, 512) if name == "llama" else (8, 2048)
+            words, layers, width, hidden, key_heads = (8192, 4, 768, 2048, 4) if name == "llama" else (32000, 8, 2048, 8192, 8)
+            llama = Tied(words, width, 0, [*(LlamaBlock(length, width, hidden, key_heads) for _ in range(layers)), nn.RMSNorm(width)])
+            return *adamw(llama), lambda: (torch.randint(words, (texts, length)), labels(texts * length, words))
         case "resnet18" | "predict":
             batch = 16 if name == "resnet18" else 1
             return *momentum(resnet(Residual, 64, [2, 2, 2, 2])), lambda: (pictures(batch, 3, 224), labels(batch, 1000))
-        case "resnet50":
-            return *momentum(resnet(Bottleneck, 256, [3, 4, 6, 3])), lambda: (pictures(8, 3, 224), labels(8, 1000))
+        case "resnet50" | "resnet50-full":
+            batch = 8 if name == "resnet50" else 256
+            return *momentum(resnet(Bottleneck, 256, [3, 4, 6, 3])), lambda: (pictures(batch, 3, 224), labels(batch, 1000))
         case "efficient":
             return *momentum(efficient()), lambda: (pictures(16, 3, 160), labels(16))
         case "table":

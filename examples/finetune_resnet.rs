@@ -1,19 +1,20 @@
 //! Teaches a pretrained ResNet or ViT the classes of a folder of pictures: a new last layer learns, on a frozen backbone.
 
+#[path = "common/pictures.rs"]
+mod pictures;
 #[path = "common/run.rs"]
 mod run;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use slotgrad::checkpoint::check_writable;
-use slotgrad::data::{Augmented, Dataset, Framing, ImageFolder, Loader, Subset};
+use slotgrad::data::{Augmented, Dataset, Loader};
 use slotgrad::metrics::Classification;
 use slotgrad::models::{Pretrained, axes::*};
 use slotgrad::prelude::*;
 use slotgrad::train::{Stop, Trainer};
-use slotgrad::{Error, ErrorKind};
 
 const BATCH: usize = 16;
 
@@ -46,7 +47,7 @@ fn main() -> Result<ExitCode> {
     let options = Options::parse();
     let (model, seed) = (Pretrained::open(&options.model)?, options.run.seed);
     let framing = options.size.into_iter().fold(model.framing()?, |own, size| own.with_size([size, size]));
-    let ((train, held_out), [height, width]) = (parts(&options.images, framing, seed)?, framing.size());
+    let ((train, held_out), [height, width]) = (pictures::parts(&options.images, framing, seed)?, framing.size());
     let classes = train.whole().classes().to_vec();
     println!(
         "{} pictures for training and {} for validation, of: {}",
@@ -93,22 +94,4 @@ fn main() -> Result<ExitCode> {
     println!("saved in {}", options.save.display());
     println!("validation accuracy: {:.4}", validate(&mut session)?.get("accuracy").unwrap_or(f64::NAN));
     Ok(ExitCode::SUCCESS)
-}
-
-/// The pictures for training, and those for validation.
-fn parts(folder: &Path, framing: Framing, seed: u64) -> Result<(Subset<ImageFolder>, Subset<ImageFolder>)> {
-    let held_out =
-        ["val", "valid", "validation", "test"].map(|name| folder.join(name)).into_iter().find(|part| part.is_dir());
-    let held_out = held_out.filter(|_| folder.join("train").is_dir());
-    let train = ImageFolder::open(if held_out.is_some() { folder.join("train") } else { folder.into() }, framing)?;
-    if train.classes().len() < 2 {
-        return Err(Error::new(
-            ErrorKind::Size,
-            format!("{}: it has one class, but at least two are needed", folder.display()),
-        ));
-    }
-    let Some(path) = held_out else { return train.hold_out(0.2, seed) };
-    let held_out = ImageFolder::open_with_classes(&path, framing, train.classes())?;
-    let counts = (train.count(), held_out.count());
-    Ok((train.subset(0..counts.0)?, held_out.subset(0..counts.1)?))
 }

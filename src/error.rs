@@ -81,6 +81,8 @@ pub enum ErrorKind {
     Ranks,
     /// A [warning](crate::lint) that has been denied.
     Warning,
+    /// A valid model that needs something which slotgrad does not have, or that another format cannot hold.
+    Unsupported,
 }
 
 impl Error {

@@ -1,4 +1,6 @@
 #![doc = include_str!("../README.md")]
+// What only the trainer calls is unused without it.
+#![cfg_attr(target_family = "wasm", allow(dead_code))]
 
 // The macros name the library by its absolute path, here as elsewhere.
 extern crate self as slotgrad;
@@ -20,6 +22,8 @@ pub mod distributed;
 mod draw;
 mod engine;
 mod error;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -29,6 +33,8 @@ mod lora;
 pub mod manager;
 pub mod metrics;
 pub mod models;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 pub mod ops;
 pub mod optim;
 mod plan;
@@ -37,15 +43,19 @@ mod review;
 pub mod session;
 pub mod task;
 pub mod traced;
+#[cfg(not(target_family = "wasm"))]
 pub mod train;
 mod transform;
 mod weights;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 pub use array::Array;
 #[doc(inline)]
 pub use axis::{Axis, Shape};
 pub use builder::{
-    AnyTensor, Call, CallResults, Change, Define, Derive, Dim, Dims, GraphBuilder, Results, Slots, State, Tensor,
+    AnyTensor, Call, CallResults, Change, Define, Derive, Dim, Dims, GraphBuilder, GraphCall, GraphResults, Results,
+    Slots, State, Tensor,
 };
 #[doc(inline)]
 pub use device::{Device, Precision};
@@ -68,6 +78,10 @@ pub use weights::Weights;
 mod manual {
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
+    #[doc = include_str!("../docs/operators.md")]
+    struct Operators;
+    #[doc = include_str!("../docs/strategies.md")]
+    struct Strategies;
     #[doc = include_str!("../docs/devices.md")]
     struct Devices;
     #[doc = include_str!("../docs/tracing.md")]
@@ -126,7 +140,7 @@ pub mod __private {
         Bound, Call, SizeOperand, StateList, StateOperand, TensorList, TensorOperand, Unbound,
     };
     pub use crate::builder::define::{Handle, Handles, Typed, define, derive};
-    pub use crate::task::erased::{Host, Meaning, erase};
+    pub use crate::task::erased::{Host, RecordFn, erase};
     pub use crate::task::frame::Frame;
     pub use crate::task::inference::SizesFrame;
     pub use crate::task::operator::{Declared, FromFrame};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::axis::AnyShape;
-use crate::builder::copying::Copying;
+use crate::builder::copying::GraphCopy;
 use crate::error::ensure;
 use crate::graph::names::{check_pattern, chooses};
 use crate::graph::{GraphData, Node, Source, SourceKind, ValueId};
@@ -44,7 +44,7 @@ pub(crate) struct Adaptation {
 }
 
 impl Lora {
-    /// Adapters of this `rank` for the linear layers and the convolutions that the pattern `layers` chooses, such as
+    /// Adapters of this `rank` for the linear layers and the `conv2d` layers that the pattern `layers` chooses, such as
     /// `*.q_proj|*.v_proj`. A layer whose weight is tied to an embedding gets none, and nor does one with groups.
     pub fn new(layers: impl Into<String>, rank: usize) -> Self {
         Self { layers: layers.into(), rank, alpha: rank as f32, dropout: 0.0, trained: Vec::new(), saved: None }
@@ -110,7 +110,7 @@ impl Lora {
 impl Adaptation {
     /// Gives their adapters to those of the layers that `graph` has.
     pub fn apply(&self, graph: &Graph) -> Result<Graph> {
-        let mut copying = Copying::start(&graph.0, |_, limit| limit)?;
+        let mut copying = GraphCopy::start(&graph.0, |_, limit| limit)?;
         for node in &graph.0.nodes {
             copying.node(node)?;
             if let Some((layer, weight)) = layer_of(&graph.0, node).filter(|(layer, _)| self.layers.contains(*layer)) {
@@ -134,14 +134,15 @@ fn bound(node: &Node, slot: &str) -> Option<ValueId> {
     node.bindings().find(|(own, _)| own.name() == slot).map(|(_, value)| value)
 }
 
-/// The name and the weight of a linear layer, or of a convolution without groups.
+/// The name and the weight of a linear layer, or of a convolution without groups. The name is the weight's, less a `.weight`.
 fn layer_of<'a>(graph: &'a GraphData, node: &Node) -> Option<(&'a str, &'a Source)> {
     let operator = node.operator.as_any();
     let is_product = operator.is::<Linear>() || operator.downcast_ref::<Conv2d>().is_some_and(|conv| conv.groups == 1);
     let weight = bound(node, "weight").filter(|_| is_product)?;
     let cast = graph.producer(weight).filter(|node| node.operator.as_any().is::<Cast>());
     let source = graph.source_of(cast.and_then(|cast| cast.reads().next()).unwrap_or(weight))?;
-    Some((source.name.strip_suffix(".weight").filter(|_| matches!(source.kind, SourceKind::Weight(_)))?, source))
+    let name = source.name.strip_suffix(".weight").unwrap_or(&source.name);
+    matches!(source.kind, SourceKind::Weight(_)).then_some((name, source))
 }
 
 /// The layers whose adapter can be merged into their weight, because nothing else reads that.

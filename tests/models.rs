@@ -1,5 +1,8 @@
 //! At full size each model has its published number of parameters, and a small one learns a batch by heart.
 
+#[path = "onnx/round_trip.rs"]
+mod round_trip;
+
 use std::time::Duration;
 
 use slotgrad::metrics::{Classification, Mean, Regression, Throughput};
@@ -224,6 +227,57 @@ fn candle_uno() -> Result<()> {
     assert_eq!(graph(|g, data| _ = growth(g, data, 2, &config))?.parameter_count(), 21_275_001);
     (config.encoder, config.top) = (vec![8], vec![16]);
     assert_overfits(|g, data| growth(g, data, 2, &config).mse_loss(data.floats(g, (BATCH,))))
+}
+
+fn assert_exports(name: &str, model: impl for<'g> FnOnce(&'g GraphBuilder, &mut Data) -> AnyTensor<'g>) -> Result<()> {
+    let graph = graph(|g, data| _ = model(g, data).typed::<slotgrad::axis::AnyShape, f32>().output())?;
+    assert_eq!(round_trip::assert_round_trip(name, &graph)?, 2, "{name} runs at two sizes");
+    Ok(())
+}
+
+#[test]
+fn each_model_is_exported_as_onnx_with_its_variable_axes() -> Result<()> {
+    let (features, text) = (|width| (BATCH, Feature.of(width)), (BATCH, Seq.up_to(6)));
+    assert_exports("mlp", |g, data| models::mlp(data.floats(g, features(6)), &Mlp::new([16, 16], 4)).erase())?;
+    for (name, mut config) in
+        [("resnet18", ResNet::resnet18()), ("resnet20", ResNet::resnet20()), ("resnet50", ResNet::resnet50())]
+    {
+        (config.blocks, config.width, config.classes) = (vec![1, 2], 8, 4);
+        let sizes = (BATCH, Channel.of(3), Height.up_to(33), Width.up_to(24));
+        assert_exports(name, |g, data| models::resnet(data.floats(g, sizes), &config).erase())?;
+    }
+    let mut config = InceptionV3::imagenet();
+    (config.width, config.auxiliary, config.classes) = (1.0 / 32.0, false, 4);
+    let sizes = (BATCH, Channel.of(3), Height.of(75), Width.of(75));
+    assert_exports("inception", |g, data| models::inception_v3(data.floats(g, sizes), &config).0.erase())?;
+    assert_exports("gpt2", |g, data| models::gpt2(data.indices(g, text, 1), &tiny_gpt2()).erase())?;
+    let mut config = models::Llama::smol();
+    (config.vocabulary, config.width, config.hidden, config.layers) = (11, 16, 12, 2);
+    (config.heads, config.key_value_heads, config.depth) = (4, 2, 4);
+    assert_exports("llama", |g, data| models::llama(data.indices(g, text, 1), &config).erase())?;
+    let mut config = Bert::base();
+    (config.vocabulary, config.width, config.hidden, config.layers, config.heads) = (20, 16, 32, 2, 2);
+    assert_exports("bert", |g, data| {
+        models::bert(data.indices(g, text, 1), data.indices(g, text, 1), Some(data.mask(g, text)), &config).0.erase()
+    })?;
+    let (mut config, source) = (Transformer::base(), (BATCH, Source.up_to(5)));
+    (config.vocabulary, config.width, config.hidden, config.encoder_layers, config.decoder_layers) = (20, 32, 32, 1, 1);
+    assert_exports("transformer", |g, data| {
+        let (from, mask) = (data.indices(g, source, 1), data.mask(g, source));
+        models::transformer(from, data.indices(g, text, 1), Some(mask), &config).erase()
+    })?;
+    let mut config = Dlrm::criteo_kaggle();
+    (config.categories, config.bottom, config.top) = (vec![5, 3, 7], vec![16, 4], vec![16]);
+    assert_exports("dlrm", |g, data| {
+        let fields = [(); 3].map(|()| data.indices(g, (BATCH, Bag.of(2)), 1));
+        models::dlrm(data.floats(g, features(13)), &fields, &config).erase()
+    })?;
+    let mut config = CandleUno::benchmark();
+    (config.encoder, config.top) = (vec![8], vec![16]);
+    assert_exports("candle_uno", |g, data| {
+        let [cell, drug, dose] = [9, 7, 1].map(|width| data.floats(g, features(width)));
+        models::candle_uno(cell, &[("descriptors", drug)], &[dose], &config).erase()
+    })
 }
 
 #[test]

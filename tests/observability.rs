@@ -90,7 +90,12 @@ fn a_manager_reports_its_memory_its_runs_and_their_spans() -> Result<()> {
     let (input, x) = g.input("x", [2]);
     x.scope("bend", |x| x.tanh()).output();
     let manager = DeviceManager::new(Device::builder().name("left").threads(1).build()?);
-    manager.add("model", Session::inference(g.build()?))?;
+    let (network, other) = (Session::inference(g.build()?), DeviceManager::new(Device::interpreter()));
+    manager.add("model", network.clone())?;
+    other.add_all([("first", network.clone()), ("second", network)])?;
+    assert_eq!(gauge("slotgrad_devices_in_use"), 2.0);
+    drop(other);
+    assert_eq!(gauge("slotgrad_devices_in_use"), 1.0);
     manager.run("model", Request::new().with(input, [1.0, 2.0]))?.wait()?;
     manager.run("model", Request::new())?.wait().unwrap_err();
     let used = manager.device().memory().used as f64;

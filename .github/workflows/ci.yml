@@ -23,3 +23,23 @@ jobs:
       # PyTorch and the several builds need more room than a runner has left.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+
+  # `.ci/run` has the tests on Linux.
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    steps:
+      # The tests compare files byte by byte.
+      - run: git config --global core.autocrlf false
+      - uses: actions/checkout@v4
+      - run: cargo test
+
+  dependencies:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/dependencies

@@ -8,6 +8,7 @@ mod workloads;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use clap::{Parser, ValueEnum};
+use slotgrad::cost::{Forecast, Rates};
 use slotgrad::distributed::Ranks;
 use slotgrad::prelude::*;
 use slotgrad::session::Iterations;
@@ -26,7 +27,8 @@ struct Options {
     workload: Name,
     dtype: Precision,
     threads: usize,
-    /// Where the step runs. Each step's batch starts in the host's memory, and its loss is read
+    /// Where the step runs. Each step's batch starts in the host's memory, and its loss is read. On a GPU, that is done
+    /// after the next step has been started
     #[arg(long, value_enum, default_value = "cpu")]
     device: device::Kind,
     /// Limits the transient memory of a step
@@ -38,6 +40,9 @@ struct Options {
     /// Also prints the memory report and a profile
     #[arg(long)]
     report: bool,
+    /// Times nothing, and prints what a step starts on a GPU, with the time that an H100's published rates allow
+    #[arg(long, conflicts_with_all = ["traced", "report"])]
+    forecast: bool,
     /// Keeps the idle session alive at the end
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]
     linger: u64,
@@ -56,7 +61,6 @@ fn main() -> Result<()> {
     if options.traced && world.count() > 1 {
         return Err(Error::new(ErrorKind::Setting, "traced steps run on one rank: leave out `--traced`, or `mpirun`"));
     }
-    let batches = workload.batches(8)?;
     let precision = match options.dtype {
         Precision::F32 => slotgrad::Precision::F32,
         Precision::Bf16 => slotgrad::Precision::Bf16,
@@ -69,6 +73,11 @@ fn main() -> Result<()> {
             None => settings,
         }
     };
+    if options.forecast {
+        print!("{}", Forecast::of(&settings(&options.device.device(Some(options.threads))?), Rates::H100)?);
+        return Ok(());
+    }
+    let batches = workload.batches(8)?;
     let before = counting::bytes();
     let device = options.device.device(Some(options.threads))?;
     let (workload, predicts) = (&workload, options.workload == Name::Predict);
@@ -80,8 +89,12 @@ fn main() -> Result<()> {
         let mut session = workload.traced_settings().device(device.clone()).precision(precision).build()?;
         Box::new(move |sample| workload.traced_step(&mut session, sample)?.loss())
     } else {
-        let mut session = settings(&device).build()?;
-        Box::new(move |sample| session.forward(&workload.feed(sample))?.backward()?.update()?.loss())
+        let (mut session, mut earlier) = (settings(&device).build()?, None);
+        let reads_late = !matches!(options.device, device::Kind::Cpu);
+        Box::new(move |sample| {
+            let report = session.forward(&workload.feed(sample))?.backward()?.update()?;
+            if reads_late { earlier.replace(report.clone()).unwrap_or(report) } else { report }.loss()
+        })
     };
     let mut step = |index: usize| train(&batches[(index + world.rank()) % batches.len()]);
 
@@ -120,6 +133,8 @@ fn main() -> Result<()> {
         };
         print!("{}", profile?);
     }
+    let is_listed = !predicts && !matches!(options.device, device::Kind::Cpu);
+    let launches = is_listed.then(|| Forecast::of(&settings(&device), Rates::H100)).transpose()?.map(|own| own.total());
     let rounded = |value: f64| (value * 1e4).round() / 1e4;
     let name = |value: Option<clap::builder::PossibleValue>| value.map(|value| value.get_name().to_owned());
     let line = serde_json::json!({
@@ -145,6 +160,8 @@ fn main() -> Result<()> {
         "lower_bound_mib": rounded(report.lower_bound as f64 / MIB),
         "total_mib": rounded(report.total as f64 / MIB),
         "counted_mib": rounded(counted_bytes as f64 / MIB),
+        "launches": launches.map(|own| own.count),
+        "moved_mib": launches.map(|own| rounded(own.bytes as f64 / MIB)),
         "plan_ms": rounded(1e3 * plan_time.as_secs_f64()),
         "allocations_per_step": allocations.div_ceil(times.len()),
     });

@@ -41,17 +41,21 @@ fn each_token(logits: Tensor<'_, (Batch, Seq, Vocab)>) -> Model<'_> {
     (Data::Tokens(logits.size(Vocab)), logits.flatten((Batch, Seq), Batch).rename(Vocab, Class))
 }
 
-pub fn gpt2(g: Source<'_>) -> Model<'_> {
+pub fn gpt2(g: Source<'_>, [texts, length]: [usize; 2], layers: usize) -> Model<'_> {
     let mut config = Gpt2::small();
-    (config.layers, config.dropout) = (4, 0.0);
-    each_token(models::gpt2(g.tokens((Batch.of(4), Seq.of(256))), &config))
+    (config.layers, config.dropout) = (layers, 0.0);
+    each_token(models::gpt2(g.tokens((Batch.of(texts), Seq.of(length))), &config))
 }
 
-pub fn llama(g: Source<'_>) -> Model<'_> {
+pub fn llama(
+    g: Source<'_>,
+    [texts, length]: [usize; 2],
+    [vocabulary, layers, width, hidden, key_heads]: [usize; 5],
+) -> Model<'_> {
     let mut config = Llama::smol();
-    (config.vocabulary, config.layers, config.width, config.hidden) = (8192, 4, 768, 2048);
-    (config.heads, config.key_value_heads) = (12, 4);
-    each_token(models::llama(g.tokens((Batch.of(2), Seq.of(512))), &config))
+    (config.vocabulary, config.layers, config.width, config.hidden) = (vocabulary, layers, width, hidden);
+    (config.heads, config.key_value_heads) = (width / config.depth, key_heads);
+    each_token(models::llama(g.tokens((Batch.of(texts), Seq.of(length))), &config))
 }
 
 pub fn resnet<'g>(g: Source<'g>, batch: usize, config: &ResNet) -> Model<'g> {

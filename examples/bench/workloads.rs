@@ -30,6 +30,12 @@ pub enum Name {
     Llama,
     Resnet18,
     Resnet50,
+    /// All of GPT-2 small, on 16 texts of 1,024 tokens. This and the next two are for GPUs
+    Gpt2Full,
+    /// Eight layers of the widths of Llama 3.2 1B, on 8 texts of 2,048 tokens
+    LlamaFull,
+    /// A batch of 256
+    Resnet50Full,
     /// Depthwise and squeeze-excite blocks
     Efficient,
     /// An embedding table of a million rows
@@ -104,8 +110,11 @@ pub struct Sample {
 fn model(name: Name, g: Source<'_>) -> (Data, Tensor<'_, ()>, usize) {
     let (data, logits) = match name {
         Name::Bert => real::bert(g),
-        Name::Gpt2 => real::gpt2(g),
-        Name::Llama => real::llama(g),
+        Name::Gpt2 => real::gpt2(g, [4, 256], 4),
+        Name::Gpt2Full => real::gpt2(g, [16, 1024], 12),
+        Name::Llama => real::llama(g, [2, 512], [8192, 4, 768, 2048, 4]),
+        Name::LlamaFull => real::llama(g, [8, 2048], [32000, 8, 2048, 8192, 8]),
+        Name::Resnet50Full => real::resnet(g, 256, &ResNet::resnet50()),
         Name::Resnet18 => real::resnet(g, 16, &ResNet::resnet18()),
         Name::Resnet50 => real::resnet(g, 8, &ResNet::resnet50()),
         Name::Efficient => real::efficient(g),
@@ -132,11 +141,17 @@ macro_rules! optimized {
         match $name {
             Name::Tiny | Name::Table => $settings.optimizer(Sgd::new(0.01)),
             Name::Mlp | Name::Cnn | Name::Ragged | Name::Single | Name::Lstm => $settings.optimizer(Adam::new(1e-3)),
-            Name::Resnet | Name::Resnet18 | Name::Resnet50 | Name::Mobile | Name::Efficient | Name::Predict => {
-                $settings.optimizer(Sgd::new(0.1).momentum(0.9))
-            }
+            Name::Resnet
+            | Name::Resnet18
+            | Name::Resnet50
+            | Name::Resnet50Full
+            | Name::Mobile
+            | Name::Efficient
+            | Name::Predict => $settings.optimizer(Sgd::new(0.1).momentum(0.9)),
             Name::Gpt | Name::Long => $settings.optimizer(AdamW::new(1e-3)),
-            Name::Bert | Name::Gpt2 | Name::Llama => $settings.optimizer(AdamW::new(1e-4)),
+            Name::Bert | Name::Gpt2 | Name::Gpt2Full | Name::Llama | Name::LlamaFull => {
+                $settings.optimizer(AdamW::new(1e-4))
+            }
         }
     };
 }

@@ -8,6 +8,8 @@ pub enum Kind {
     Cpu,
     /// An NVIDIA GPU, one for each rank of a machine
     Cuda,
+    /// Any GPU, through Vulkan, Metal or DirectX. It needs the feature `wgpu`
+    Wgpu,
 }
 
 impl Kind {
@@ -18,6 +20,13 @@ impl Kind {
         match self {
             Self::Cpu => builder.build(),
             Self::Cuda => builder.build_cuda(slotgrad::cuda::Options::new(ranks.local_rank())),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => builder.build_wgpu(slotgrad::wgpu::Options::new(0)),
+            #[cfg(not(feature = "wgpu"))]
+            Self::Wgpu => Err(slotgrad::Error::new(
+                slotgrad::ErrorKind::Device,
+                "`--device wgpu` needs `--features wgpu` before the `--`",
+            )),
         }
     }
 }

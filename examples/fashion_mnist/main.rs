@@ -29,7 +29,8 @@ fn model<'g>(kind: Model, mut x: Tensor<'g, (Batch, Channel, Height, Width)>) ->
 }
 
 fn main() -> Result<ExitCode> {
-    let (options, is_first) = (Options::parse(), Ranks::world()?.rank() == 0);
+    let (options, world) = (Options::parse(), Ranks::world()?);
+    let is_first = world.rank() == 0;
     options.save.iter().filter(|_| is_first).try_for_each(check_writable)?;
     let train =
         Loader::new(LabeledImages::read_idx(&options.data, "train", [28, 28], 10)?, BATCH).shuffle(options.run.seed);
@@ -44,9 +45,10 @@ fn main() -> Result<ExitCode> {
     let steps = options.epochs.saturating_mul(train.batches() as u64);
     let training = Session::builder(g.build()?).loss(loss).optimizer(Adam::new(2e-3)).precision(options.precision());
     let training = training.schedule(Schedule::cosine(steps, 0.0)).seed(options.run.seed).device(options.run.device()?);
-    let mut session = training.parallel(Parallel::data()).build()?;
+    let mut session = training.parallel(options.parallel(world.count())).build()?;
     if is_first {
         eprintln!("{}", session.summary());
+        session.strategy().iter().for_each(|strategy| eprintln!("{strategy}"));
     }
 
     let outcome = options.trainer().fit(&mut session, &train, |session, batch| {

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 use slotgrad::Precision;
+use slotgrad::distributed::Parallel;
 use slotgrad::train::Trainer;
 
 use crate::run::Run;
 
-/// Trains a classifier of clothes on Fashion-MNIST. Under `mpirun`, the ranks share each batch.
+/// Trains a classifier of clothes on Fashion-MNIST. Under `mpirun`, the ranks share the work.
 #[derive(Parser)]
 pub struct Options {
     /// The folder of the four IDX files, gzipped or not [default: the bundled sample]
@@ -24,6 +25,9 @@ pub struct Options {
     /// What the operands of matrix products and convolutions are rounded to
     #[arg(long, value_enum, default_value = "f32")]
     precision: Rounding,
+    /// How the ranks share the work
+    #[arg(long, value_enum, default_value = "data")]
+    parallel: Sharing,
     #[command(flatten)]
     pub run: Run,
     /// Also saves a checkpoint after each so many steps
@@ -49,7 +53,28 @@ enum Rounding {
     F16,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Sharing {
+    /// Each takes a share of the batch
+    Data,
+    /// Each also holds only a share of the weights
+    Sharded,
+    /// Each runs some of the layers
+    Pipeline,
+    /// In the way that a search finds fastest
+    Auto,
+}
+
 impl Options {
+    pub fn parallel(&self, ranks: usize) -> Parallel {
+        match self.parallel {
+            Sharing::Data => Parallel::data(),
+            Sharing::Sharded => Parallel::data().shard_weights(),
+            Sharing::Pipeline => Parallel::pipeline(ranks),
+            Sharing::Auto => Parallel::auto(),
+        }
+    }
+
     pub fn precision(&self) -> Precision {
         match self.precision {
             Rounding::F32 => Precision::F32,

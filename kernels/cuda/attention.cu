@@ -1,6 +1,8 @@
 // Attention in tiles of 64 queries by 64 keys, with no matrix of scores: forward keeps a running softmax, and backward
 // computes each tile again. A block has 16 by 16 threads, each with 4 by 4 values in registers. It makes 64 features
 // of its result, so the blocks along y share deeper heads.
+//
+// Where cuDNN has done the work, these kernels follow it, and do nothing unless `attention_doubts` has found that they must.
 
 constexpr int TILE = 64;
 // The padding keeps rows aligned for quads, and spreads a column over several banks.
@@ -9,17 +11,21 @@ typedef float Part[4][4];
 
 // `[batch, heads, positions, features]`, with the features adjacent.
 struct Heads {
-    float* values;
+    Floats values;
     Size batch, head, position;
 
-    DEVICE float* at(Size sample, Size own_head, Size own_position) const {
-        return values + sample * batch + own_head * head + own_position * position;
+    DEVICE Floats at(Size sample, Size own_head, Size own_position) const {
+        return values + (sample * batch + own_head * head + own_position * position);
     }
 };
 
 template <typename T> struct Scores {
     const T* values;
     Size batch, head, query, key;
+
+    DEVICE T at(Size sample, Size own_head, Size own_query, Size own_key) const {
+        return values[sample * batch + own_head * head + own_query * query + own_key * key];
+    }
 };
 
 struct Attention {
@@ -27,8 +33,12 @@ struct Attention {
     Scores<unsigned char> mask;
     Scores<float> bias;
     Random random;
+    // If it is there: whether cuDNN's results must be replaced.
+    int* is_doubted;
     Size heads, group, queries, keys, depth, value_depth, is_causal;
     float scale, dropout;
+
+    DEVICE bool is_done() const { return is_doubted && !*is_doubted; }
 };
 
 #define EACH(i, j) FOUR(i) FOUR(j)
@@ -38,11 +48,11 @@ struct Attention {
 // Loads `WIDTH` features of up to 64 positions, with zeros beyond the ends, into `tile[position][feature]` or its
 // transpose. It tells whether this thread has met NaN or infinity.
 template <int WIDTH, bool IS_TRANSPOSED>
-DEVICE bool load_tile(float (*tile)[TILE + 4], const float* first, Size stride, Size positions, Size features) {
+DEVICE bool load_tile(float (*tile)[TILE + 4], Floats first, Size stride, Size positions, Size features) {
     bool is_tainted = false;
     for (int i = threadIdx.y * 16 + threadIdx.x; i < TILE * WIDTH / 4; i += 256) {
         int position = i / (WIDTH / 4), feature = i % (WIDTH / 4) * 4;
-        Quad quad = load(position < positions ? first + position * stride : nullptr, feature, features);
+        Quad quad = load<4>(first + position * stride, feature, position < positions ? features : 0);
         FOUR(k) (IS_TRANSPOSED ? tile[feature + k][position] : tile[position][feature + k]) = quad.at[k];
         FOUR(k) is_tainted |= !isfinite(quad.at[k]);
     }
@@ -61,7 +71,7 @@ DEVICE void multiply(Part& sums, const float (*a)[TILE + 4], const float (*b)[TI
 
 // A run of positions of one head.
 struct Run {
-    const float* first;
+    Floats first;
     Size stride, count;
 
     DEVICE Run(const Heads& heads, Size sample, Size head, Size start, Size end)
@@ -96,11 +106,11 @@ template <bool OVER_COLUMNS> DEVICE void mix(Part& sums, const Part& weights, Ti
 }
 
 // Stores the block's features of the positions from `start` on.
-DEVICE void store_part(const Part& part, float factor, Heads to, bool adds, Size sample, Size head, Size start, Size end, Size depth) {
+DEVICE void store_part(const Part& part, float factor, Heads to, Size sample, Size head, Size start, Size end, Size depth) {
     FOUR(i) if (to.values && start + ROW(i) < end) {
         Quad quad;
         FOUR(j) quad.at[j] = factor * part[i][j];
-        store(Target{to.at(sample, head, start + ROW(i)), adds}, blockIdx.y * TILE + COLUMN(0), depth, quad);
+        store(to.at(sample, head, start + ROW(i)), blockIdx.y * TILE + COLUMN(0), depth, quad);
     }
 }
 
@@ -114,9 +124,7 @@ struct Place {
         return query + ROW(i) < a.queries && key + COLUMN(j) < a.keys && !(a.is_causal && key + COLUMN(j) > query + ROW(i));
     }
 
-    template <typename T> DEVICE T of(const Scores<T>& s, int i, int j) const {
-        return s.values[sample * s.batch + head * s.head + (query + ROW(i)) * s.query + (key + COLUMN(j)) * s.key];
-    }
+    template <typename T> DEVICE T of(const Scores<T>& s, int i, int j) const { return s.at(sample, head, query + ROW(i), key + COLUMN(j)); }
 
     // Minus infinity where a key is hidden.
     DEVICE void score(const Attention& a, Part& scores, Tile& stage) const {
@@ -153,6 +161,7 @@ DEVICE Size visible_keys(const Attention& a, Size query) { return a.is_causal ? 
 // The stash has each query's largest score, and one over its sum of exponentials.
 KERNEL_OF(2) attention(Attention a, Heads y, float2* stash) {
     __shared__ __align__(16) Tile stage, other;
+    if (a.is_done()) return;
     Place at = own_queries(a);
     Part output = {}, p;
     float largest[4] = {LOWEST, LOWEST, LOWEST, LOWEST}, sums[4] = {};
@@ -177,11 +186,12 @@ KERNEL_OF(2) attention(Attention a, Heads y, float2* stash) {
         FOUR(j) output[i][j] *= inverse;
         if (blockIdx.y == 0 && threadIdx.x == 0 && at.query + ROW(i) < a.queries) stash[at.row(a, i)] = make_float2(largest[i], inverse);
     }
-    store_part(output, 1.0f, y, false, at.sample, at.head, at.query, a.queries, a.value_depth);
+    store_part(output, 1.0f, y, at.sample, at.head, at.query, a.queries, a.value_depth);
 }
 
 // A line for each query: the dot product of its output with that output's gradient.
 KERNEL attention_means(Attention a, Heads y, Heads dy, float* means, Size rows) {
+    if (a.is_done()) return;
     Line line(rows, a.value_depth);
     Size head = line.number / a.queries, query = line.number % a.queries;
     float sum = 0.0f;
@@ -209,8 +219,9 @@ DEVICE void differentiate(const Attention& a, const Place& at, const Heads& dy, 
 }
 
 // `dbias` is dense, and holds a partial sum.
-KERNEL_OF(2) attention_queries(Attention a, Heads dy, const float2* stash, const float* means, Heads dq, int adds, float* dbias) {
+KERNEL_OF(2) attention_queries(Attention a, Heads dy, const float2* stash, const float* means, Heads dq, float* dbias) {
     __shared__ __align__(16) Tile stage, other;
+    if (a.is_done()) return;
     Place at = own_queries(a);
     Part sums = {}, p, ds;
     for (; at.key < visible_keys(a, at.query); at.key += TILE) {
@@ -218,13 +229,13 @@ KERNEL_OF(2) attention_queries(Attention a, Heads dy, const float2* stash, const
         if (dbias && blockIdx.y == 0) EACH(i, j) if (at.has(a, i, j)) dbias[at.row(a, i) * a.keys + at.key + COLUMN(j)] += ds[i][j];
         mix<true>(sums, ds, stage, other, Run(a.k, at.sample, at.head / a.group, at.key, a.keys), a.depth);
     }
-    store_part(sums, a.scale, dq, adds, at.sample, at.head, at.query, a.queries, a.depth);
+    store_part(sums, a.scale, dq, at.sample, at.head, at.query, a.queries, a.depth);
 }
 
 // A block for each tile of keys, which gathers from all the heads that share them.
-KERNEL_OF(1) attention_keys(Attention a, Heads dy, const float2* stash, const float* means, Heads dk, int adds_to_k, Heads dv,
-                      int adds_to_v, Size key_heads) {
+KERNEL_OF(1) attention_keys(Attention a, Heads dy, const float2* stash, const float* means, Heads dk, Heads dv, Size key_heads) {
     __shared__ __align__(16) Tile stage, other;
+    if (a.is_done()) return;
     Size tiles = (a.keys + TILE - 1) / TILE, sample = blockIdx.x / tiles / key_heads, head = blockIdx.x / tiles % key_heads;
     Place at = {sample, head * a.group, 0, blockIdx.x % tiles * TILE};
     Part k_sums = {}, v_sums = {}, p, ds;
@@ -235,6 +246,42 @@ KERNEL_OF(1) attention_keys(Attention a, Heads dy, const float2* stash, const fl
             mix<false>(k_sums, ds, stage, other, Run(a.q, sample, at.head, at.query, a.queries), a.depth);
         }
     }
-    store_part(k_sums, a.scale, dk, adds_to_k, sample, head, at.key, a.keys, a.depth);
-    store_part(v_sums, 1.0f, dv, adds_to_v, sample, head, at.key, a.keys, a.value_depth);
+    store_part(k_sums, a.scale, dk, sample, head, at.key, a.keys, a.depth);
+    store_part(v_sums, 1.0f, dv, sample, head, at.key, a.keys, a.value_depth);
+}
+
+// What cuDNN is given beside the heads: the seed and the offset of its dropout, and the mask and the bias as one dense bias
+// of `[.., heads, queries, keys]`. Those two sizes are 1 where nothing changes along them.
+KERNEL attention_prepare(Attention a, unsigned long long* seed, Floats bias, Size heads, Size queries, Size count) {
+    if (seed && blockIdx.x == 0 && threadIdx.x == 0) {
+        uint4 words = a.random.stream().words(0);
+        seed[0] = (words.x | (unsigned long long)words.y << 32) >> 1;
+        seed[2] = 0;
+        *a.is_doubted = 0;
+    }
+    FOR_EACH(i, count) {
+        Size key = i % a.keys, query = i / a.keys % queries, head = i / a.keys / queries % heads, sample = i / a.keys / queries / heads;
+        bool is_seen = !a.mask.values || a.mask.at(sample, head, query, key) != 0;
+        bias.put(i, !is_seen ? -INFINITE : a.bias.values ? a.bias.at(sample, head, query, key) : 0.0f);
+    }
+}
+
+DEVICE bool is_finite(const Heads& heads, Size samples, Size count, Size positions, Size depth) {
+    bool all = true;
+    FOR_EACH(i, samples * positions * count * (depth / 8)) {
+        Size row = i / (depth / 8);
+        Pack pack = load<8>(heads.at(row / count / positions, row % count, row / count % positions), i % (depth / 8) * 8, depth);
+        EIGHT(k) all &= isfinite(pack.at[k]);
+    }
+    return all;
+}
+
+// cuDNN lets a hidden NaN or infinity spoil the queries that it is hidden from, and leaves open what a query gets that sees
+// no key. Either shows as a number that is not finite.
+KERNEL attention_doubts(Attention a, Heads y, const float* log_sums, Size samples) {
+    bool all = is_finite(a.k, samples, a.heads / a.group, a.keys, a.depth);
+    all &= is_finite(a.v, samples, a.heads / a.group, a.keys, a.value_depth);
+    all &= is_finite(y, samples, a.heads, a.queries, a.value_depth);
+    FOR_EACH(i, samples * a.heads * a.queries) all &= isfinite(log_sums[i]);
+    if (!all) *a.is_doubted = 1;
 }

@@ -8,49 +8,95 @@ struct Channel {
 };
 
 struct Norm {
-    const float *x, *weight;
+    const float* weight;
     Channel* stash;
     Size samples, rows, channels, group;
     // How many parts the rows are summed in.
     Size parts;
     Size is_training, has_relu;
+};
 
-    DEVICE float origin(Size sample, Size channel) const {
-        return rows > 0 ? x[sample * rows * channels + channel / group * group] : 0.0f;
+// The eight channels of one sample that a thread takes down the rows, so that what is known of them stays in registers.
+struct Column {
+    Size sample, first, rows;
+
+    DEVICE Column(const Norm& norm) {
+        Size tiles = (norm.channels + 8 * blockDim.x - 1) / (8 * blockDim.x);
+        sample = blockIdx.x / tiles, first = 8 * (blockIdx.x % tiles * blockDim.x + threadIdx.x);
+        rows = first < norm.channels ? norm.rows : 0;
     }
 
-    DEVICE float output(Channel own, Size channel, float n) const { return n * value_or(weight, channel, 1.0f) + own.bias; }
+    // The last channel stands in for those beyond it, whose results are dropped.
+    DEVICE Size channel(const Norm& norm, int k) const { return min(first + k, norm.channels - 1); }
+    DEVICE Size place(const Norm& norm, int k) const { return sample * norm.channels + channel(norm, k); }
 
-    // What the ReLU lets through of `dy`. `y` is there if a residual was added before it.
-    DEVICE float passed(Channel own, Size channel, float n, const float* y, float saved, float dy) const {
-        return has_relu && (y ? saved : output(own, channel, n)) <= 0.0f ? 0.0f : dy;
+    DEVICE Pack load(const Norm& norm, Floats from, Size row) const {
+        return load_pack(from + (sample * norm.rows + row) * norm.channels, first, norm.channels);
+    }
+
+    DEVICE void store(const Norm& norm, Floats to, Size row, Pack pack) const {
+        store_pack(to + (sample * norm.rows + row) * norm.channels, first, norm.channels, pack);
+    }
+
+    // `own` has the first sum of each channel, and then the second.
+    DEVICE void store_sums(const Norm& norm, Accumulator (&own)[16], Sums* sums) const {
+        column_sums(own);
+        EIGHT(k) if (threadIdx.y == 0 && first + k < norm.channels) sums[place(norm, k) * norm.parts + blockIdx.y] = {own[k], own[8 + k]};
     }
 };
 
-// Two sums over the rows, as `[samples][channels][parts]`: of the distances and their squares, or with `dy`, of the
-// passed gradient and its product with the normalised input.
-KERNEL channel_sums(Norm norm, const float* y, const float* dy, Sums* sums) {
-    Size tiles = (norm.channels + blockDim.x - 1) / blockDim.x, sample = blockIdx.x / tiles;
-    Size channel = blockIdx.x % tiles * blockDim.x + threadIdx.x, place = sample * norm.channels + channel;
-    Sums own = {};
-    if (channel < norm.channels) {
-        float origin = norm.origin(sample, channel);
-        Channel known = dy ? norm.stash[place] : Channel{};
+// One channel's norm with its weight and bias.
+struct Affine {
+    Statistics statistics;
+    float gain, shift;
+
+    DEVICE float output(float x) const { return fmaf(x - statistics.mean, gain, shift); }
+
+    // What the ReLU lets through of `dy`. `y` is there if a residual was added before it.
+    DEVICE float passed(const Norm& norm, float x, Floats y, float saved, float dy) const {
+        return norm.has_relu && (y ? saved : output(x)) <= 0.0f ? 0.0f : dy;
+    }
+};
+
+DEVICE Affine affine_of(const Norm& norm, const Column& column, int k) {
+    Channel own = norm.stash[column.place(norm, k)];
+    float weight = value_or(norm.weight, column.channel(norm, k), 1.0f);
+    return {own.statistics, own.statistics.inverse * weight, fmaf(own.statistics.offset, weight, own.bias)};
+}
+
+// The sums of the distances and of their squares over the rows, as `[samples][channels][parts]`. They are measured from
+// the first element of each set, which is left in the stash in place of the mean.
+KERNEL_OF(2) channel_sums(Norm norm, Floats input, Sums* sums) {
+    Column column(norm);
+    Accumulator own[16] = {};
+    float origins[8];
+    EIGHT(k) {
+        Size first = column.sample * norm.rows * norm.channels + column.channel(norm, k) / norm.group * norm.group;
+        origins[k] = norm.rows > 0 ? input[first] : 0.0f;
+        if (threadIdx.y == 0 && blockIdx.y == 0 && column.first + k < norm.channels) norm.stash[column.place(norm, k)].statistics.mean = origins[k];
+    }
 #pragma unroll 4
-        for (Size row = blockIdx.y * blockDim.y + threadIdx.y; row < norm.rows; row += gridDim.y * blockDim.y) {
-            Size at = (sample * norm.rows + row) * norm.channels + channel;
-            if (dy) {
-                float n = known.statistics.normalised(norm.x[at]);
-                float passed = norm.passed(known, channel, n, y, value_or(y, at, 0.0f), dy[at]);
-                own = {own.first + passed, own.second + passed * n};
-            } else {
-                add_distance(own, norm.x[at], origin);
-            }
+    DOWN(row, column.rows) {
+        Pack x = column.load(norm, input, row);
+        EIGHT(k) add_distance(own[k], own[8 + k], x.at[k], origins[k]);
+    }
+    column.store_sums(norm, own, sums);
+}
+
+// The same of the passed gradient, and of its product with the normalised input.
+KERNEL_OF(IS_PACKED ? 2 : 1) channel_gradient_sums(Norm norm, Floats input, Floats y, Floats dy, Sums* sums) {
+    Column column(norm);
+    Accumulator own[16] = {};
+    Affine affines[8];
+    EIGHT(k) affines[k] = affine_of(norm, column, k);
+    DOWN(row, column.rows) {
+        Pack x = column.load(norm, input, row), saved = column.load(norm, y, row), seeds = column.load(norm, dy, row);
+        EIGHT(k) {
+            float passed = affines[k].passed(norm, x.at[k], y, saved.at[k], seeds.at[k]);
+            own[k] += passed, own[8 + k] += passed * affines[k].statistics.normalised(x.at[k]);
         }
     }
-    own.first = column_sum(own.first);
-    own.second = column_sum(own.second);
-    if (threadIdx.y == 0 && channel < norm.channels) sums[place * norm.parts + blockIdx.y] = own;
+    column.store_sums(norm, own, sums);
 }
 
 // A line for each set of statistics.
@@ -63,7 +109,7 @@ KERNEL channel_statistics(Norm norm, const Sums* sums, float eps, const float* b
     if (!line.leads()) return;
     Size place = line.number * norm.group, first = place % norm.channels;
     Moments moments = norm.is_training
-                          ? moments_of(own, norm.origin(place / norm.channels, first), norm.rows * norm.group)
+                          ? moments_of(own, norm.stash[place].statistics.mean, norm.rows * norm.group)
                           : Moments{running_mean[first], running_variance[first]};
     if (running_mean && norm.is_training && norm.rows > 1) {
         double unbiased = moments.variance * norm.rows / (norm.rows - 1);
@@ -74,35 +120,25 @@ KERNEL channel_statistics(Norm norm, const Sums* sums, float eps, const float* b
     for (Size i = 0; i < norm.group; i++) norm.stash[place + i] = {statistics, value_or(bias, first + i, 0.0f)};
 }
 
-// Steps through the elements, and knows the channel of each and its place in the stash.
-struct Cursor {
-    Size channel, left, start;
-
-    DEVICE Cursor(const Norm& norm, Size i) {
-        Size each = norm.rows * norm.channels, sample = norm.samples == 1 ? 0 : i / each;
-        channel = i % norm.channels, left = (sample + 1) * each - i, start = sample * norm.channels;
-    }
-
-    DEVICE Size place() const { return start + channel; }
-
-    DEVICE void advance(const Norm& norm) {
-        channel = channel + 1 == norm.channels ? 0 : channel + 1;
-        if (--left == 0) left = norm.rows * norm.channels, start += norm.channels;
-    }
-};
-
-KERNEL channel_norm(Norm norm, const float* residual, float* y) {
-    Size count = norm.samples * norm.rows * norm.channels;
-    FOR_QUADS(i, count) {
-        Quad quad = load(norm.x, i, count), added = load(residual, i, count);
-        Cursor at(norm, i);
-        FOUR(k) if (i + k < count) {
-            Channel own = norm.stash[at.place()];
-            float value = norm.output(own, at.channel, own.statistics.normalised(quad.at[k])) + added.at[k];
-            quad.at[k] = norm.has_relu && value < 0.0f ? 0.0f : value;
-            at.advance(norm);
+// A thread loads two rows before it stores either, to keep enough loads under way.
+KERNEL_OF(2) channel_norm(Norm norm, Floats input, Floats residual, Floats y) {
+    Column column(norm);
+    Affine affines[8];
+    EIGHT(k) affines[k] = affine_of(norm, column, k);
+    DOWN(upper, (column.rows + 1) / 2) {
+        Size rows[2] = {upper, upper + (column.rows + 1) / 2};
+        Pack x[2], added[2];
+        UNROLLED(n, 2) {
+            Size row = min(rows[n], column.rows - 1);
+            x[n] = column.load(norm, input, row), added[n] = column.load(norm, residual, row);
         }
-        store(y, i, count, quad);
+        UNROLLED(n, 2) {
+            EIGHT(k) {
+                float value = affines[k].output(x[n].at[k]) + added[n].at[k];
+                x[n].at[k] = norm.has_relu && value < 0.0f ? 0.0f : value;
+            }
+            if (rows[n] < column.rows) column.store(norm, y, rows[n], x[n]);
+        }
     }
 }
 
@@ -135,21 +171,23 @@ KERNEL channel_parameters(Norm norm, const Sums* sums, Target dweight, Target db
     if (line.leads() && dweight.values) dweight.put(line.number, own.second);
 }
 
-KERNEL channel_norm_backward(Norm norm, const float* y, const float* dy, const float2* means, Target dx, Target dresidual) {
-    Size count = norm.samples * norm.rows * norm.channels;
-    FOR_QUADS(i, count) {
-        Quad quad = load(norm.x, i, count), saved = load(y, i, count), passed = load(dy, i, count);
-        Cursor at(norm, i);
-        FOUR(k) if (i + k < count) {
-            Channel own = norm.stash[at.place()];
-            float2 mean = means[at.place()];
-            float n = own.statistics.normalised(quad.at[k]);
-            passed.at[k] = norm.passed(own, at.channel, n, y, saved.at[k], passed.at[k]);
-            float g = passed.at[k] * value_or(norm.weight, at.channel, 1.0f);
-            quad.at[k] = own.statistics.inverse * (norm.is_training ? g - mean.x - n * mean.y : g);
-            at.advance(norm);
+KERNEL_OF(IS_PACKED ? 2 : 1) channel_norm_backward(Norm norm, Floats input, Floats y, Floats dy, const float2* means, Floats dx, Floats dresidual) {
+    Column column(norm);
+    Affine affines[8];
+    float2 through[8];
+    EIGHT(k) {
+        affines[k] = affine_of(norm, column, k);
+        float2 mean = means[column.place(norm, k)];
+        through[k] = make_float2(affines[k].statistics.inverse * mean.x, affines[k].statistics.inverse * mean.y);
+    }
+    DOWN(row, column.rows) {
+        Pack x = column.load(norm, input, row), saved = column.load(norm, y, row), passed = column.load(norm, dy, row);
+        EIGHT(k) {
+            float n = affines[k].statistics.normalised(x.at[k]);
+            passed.at[k] = affines[k].passed(norm, x.at[k], y, saved.at[k], passed.at[k]);
+            x.at[k] = affines[k].gain * passed.at[k] - (norm.is_training ? through[k].x + n * through[k].y : 0.0f);
         }
-        store(dx, i, count, quad);
-        store(dresidual, i, count, passed);
+        column.store(norm, dx, row, x);
+        column.store(norm, dresidual, row, passed);
     }
 }

@@ -1,4 +1,4 @@
-// What the built-in kernels share. None uses atomics, so each gives the same bits in every run.
+// What the built-in kernels share. None adds with atomics, so each gives the same bits in every run.
 
 // Every size and offset. The compiler divides in 32 bits where the values allow it.
 typedef long long Size;
@@ -9,6 +9,9 @@ typedef long long Size;
 #define DEVICE __device__ __forceinline__
 #define INFINITE __int_as_float(0x7f800000)
 #define LOWEST -3.402823466e38f
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#define FOUR(k) UNROLLED(k, 4)
+#define EIGHT(k) UNROLLED(k, 8)
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
@@ -17,6 +20,15 @@ DEVICE float sign(float x) { return float(x > 0.0f) - float(x < 0.0f); }
 // It keeps NaN, and lets `high` win if the bounds cross.
 DEVICE float clamped(float x, float low, float high) { return isnan(x) ? x : fminf(fmaxf(x, low), high); }
 DEVICE float value_or(const float* values, Size at, float otherwise) { return values ? values[at] : otherwise; }
+
+// A number that is the lower the earlier `value` ranks. The two zeros rank alike, and NaN comes first.
+DEVICE unsigned rank_of(float value, bool is_descending) {
+    if (isnan(value)) return 0;
+    unsigned bits = __float_as_uint(value == 0.0f ? 0.0f : value), rising = bits >> 31 ? ~bits : bits | 0x80000000;
+    return is_descending ? ~rising : rising;
+}
+
+DEVICE bool is_within(Size index, Size bound) { return index >= 0 && index < bound; }
 
 // A sum of many terms. Kahan's correction carries along what rounding has lost, which keeps it as exact as the host's.
 struct Total {
@@ -28,14 +40,6 @@ struct Total {
         sum = next;
     }
 };
-
-// The same for a sum in memory. Without `lost`, it is a plain addition.
-DEVICE void add_to(float* sum, float* lost, float term) {
-    Total total = {*sum, lost ? *lost : 0.0f};
-    total.add(term);
-    *sum = total.sum;
-    if (lost) *lost = total.lost;
-}
 
 // An element of any type, by its size.
 DEVICE unsigned long long read_word(const void* values, Size at, Size bytes) {
@@ -50,49 +54,6 @@ DEVICE void write_word(void* values, Size at, Size bytes, unsigned long long wor
     else if (bytes == 8) static_cast<unsigned long long*>(values)[at] = word;
     else if (bytes == 2) static_cast<unsigned short*>(values)[at] = word;
     else static_cast<unsigned char*>(values)[at] = word;
-}
-
-// Four neighbouring elements, moved in one access where they are whole and aligned.
-struct Quad {
-    float at[4];
-};
-
-#define FOR_QUADS(i, count) \
-    for (Size i = 4 * (blockIdx.x * Size(blockDim.x) + threadIdx.x); i < (count); i += 4 * Size(gridDim.x) * blockDim.x)
-#define FOUR(k) _Pragma("unroll") for (int k = 0; k < 4; k++)
-
-DEVICE bool is_whole(const float* values, Size i, Size count) {
-    return i + 4 <= count && reinterpret_cast<unsigned long long>(values + i) % 16 == 0;
-}
-
-// Zeros past the end, and for a null pointer.
-DEVICE Quad load(const float* values, Size i, Size count) {
-    Quad quad = {};
-    if (!values) return quad;
-    if (is_whole(values, i, count)) {
-        float4 whole = *reinterpret_cast<const float4*>(values + i);
-        return {{whole.x, whole.y, whole.z, whole.w}};
-    }
-    FOUR(k) if (i + k < count) quad.at[k] = values[i + k];
-    return quad;
-}
-
-DEVICE void store(float* values, Size i, Size count, Quad quad) {
-    if (is_whole(values, i, count)) {
-        *reinterpret_cast<float4*>(values + i) = make_float4(quad.at[0], quad.at[1], quad.at[2], quad.at[3]);
-    } else {
-        FOUR(k) if (i + k < count) values[i + k] = quad.at[k];
-    }
-}
-
-// It does nothing for a target that nobody needs.
-DEVICE void store(Target target, Size i, Size count, Quad quad) {
-    if (!target.values) return;
-    if (target.adds) {
-        Quad old = load(target.values, i, count);
-        FOUR(k) quad.at[k] += old.at[k];
-    }
-    store(target.values, i, count, quad);
 }
 
 // A line is the work of the `blockDim.x` threads that share `threadIdx.y`, which are whole warps. A thread beyond the
@@ -112,7 +73,6 @@ struct Line {
 };
 
 #define ALONG(i, line) for (Size i = threadIdx.x; i < (line).len; i += blockDim.x)
-#define ALONG_QUADS(i, line) for (Size i = 4 * threadIdx.x; i < (line).len; i += 4 * blockDim.x)
 
 // Combines a value of each thread of a line, and gives all of them the result. Every thread of the block must call it.
 template <typename T, typename Combine> DEVICE T across_line(T value, Combine combine) {
@@ -140,49 +100,45 @@ DEVICE float line_max(float value) {
     return across_line(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Adds up a value of each thread with this `threadIdx.x`, in a block of 256 whose sides are powers of two.
-template <typename T> DEVICE T column_sum(T value) {
-    __shared__ T cells[256];
+// Adds up each of `values` over the threads with this `threadIdx.x`, in a block of 256 whose sides are powers of two.
+template <typename T, int N> DEVICE void column_sums(T (&values)[N]) {
+    __shared__ T cells[N][256];
     unsigned own = threadIdx.y * blockDim.x + threadIdx.x;
     __syncthreads();
-    cells[own] = value;
+    UNROLLED(k, N) cells[k][own] = values[k];
     for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
         __syncthreads();
-        if (threadIdx.y < half) cells[own] += cells[own + half * blockDim.x];
+        if (threadIdx.y < half) UNROLLED(k, N) cells[k][own] += cells[k][own + half * blockDim.x];
     }
     __syncthreads();
-    return cells[threadIdx.x];
+    UNROLLED(k, N) values[k] = cells[k][threadIdx.x];
 }
 
-// The largest element of a line and the logarithm of the sum of `exp(x - largest)`, from one pass over it.
-DEVICE float2 log_sum_exp(const float* x, Line line) {
-    float largest = LOWEST, sum = 0.0f;
-    ALONG_QUADS(i, line) {
-        Quad quad = load(x + line.start, i, line.len);
-        float top = largest;
-        FOUR(k) if (i + k < line.len) top = fmaxf(top, quad.at[k]);
-        sum *= expf(largest - top);
-        FOUR(k) if (i + k < line.len) sum += expf(quad.at[k] - top);
-        largest = top;
+// The rows that fall to a thread of such a block. The blocks along y share them.
+#define DOWN(row, rows) for (Size row = blockIdx.y * blockDim.y + threadIdx.y; row < (rows); row += gridDim.y * blockDim.y)
+
+// The axes of two strided views of the same sizes. The innermost comes first.
+struct Axes {
+    Size rank;
+    struct {
+        Size size, from, to;
+    } at[8];
+};
+
+struct Offsets {
+    Size from, to;
+};
+
+DEVICE Offsets offsets(const Axes& axes, Size position) {
+    Offsets sum = {0, 0};
+    EIGHT(axis) {
+        if (axis >= axes.rank) break;
+        Size coordinate = axis + 1 == axes.rank ? position : position % axes.at[axis].size;
+        sum = {sum.from + coordinate * axes.at[axis].from, sum.to + coordinate * axes.at[axis].to};
+        if (axis + 1 < axes.rank) position /= axes.at[axis].size;
     }
-    float overall = line_max(largest);
-    return make_float2(overall, logf(line_sum(sum * expf(largest - overall))));
+    return sum;
 }
-
-// The first thing that has gone wrong in a session. `site` is 0 until then.
-struct FaultRecord {
-    Size site, details[3];
-};
-
-struct Fault {
-    FaultRecord* record;
-    Size site;
-
-    // For one thread of one block.
-    DEVICE void raise(Size first, Size second, Size third) const {
-        if (record->site == 0) *record = {site, {first, second, third}};
-    }
-};
 
 // One tensor of a launch that serves many. Its blocks take `JOB_BLOCK` elements each.
 [[maybe_unused]] constexpr Size JOB_BLOCK = 4096;

@@ -11,7 +11,7 @@ struct Conv {
     DEVICE Size row_len() const { return height.kernel * width.kernel * channels; }
 };
 
-KERNEL unfold(Conv conv, const float* __restrict__ x, float* __restrict__ windows, Size images) {
+KERNEL unfold(Conv conv, Floats x, Floats windows, Size images) {
     const ConvAxis &h = conv.height, &w = conv.width;
     Size depth = conv.channels / conv.groups, taps = h.kernel * w.kernel;
     FOR_EACH(i, images * h.output * w.output * conv.row_len()) {
@@ -20,7 +20,7 @@ KERNEL unfold(Conv conv, const float* __restrict__ x, float* __restrict__ window
         Size row = pixel / w.output % h.output * h.stride + tap / w.kernel * h.dilation - h.padding;
         Size column = pixel % w.output * w.stride + tap % w.kernel * w.dilation - w.padding;
         bool is_inside = row >= 0 && row < h.input && column >= 0 && column < w.input;
-        windows[i] = is_inside ? x[((image * h.input + row) * w.input + column) * conv.channels + channel] : 0.0f;
+        windows.put(i, is_inside ? x[((image * h.input + row) * w.input + column) * conv.channels + channel] : 0.0f);
     }
 }
 
@@ -31,7 +31,7 @@ DEVICE Size meeting(const ConvAxis& axis, Size input, Size tap) {
 }
 
 // Each input gathers from the windows that hold it.
-KERNEL fold(Conv conv, const float* __restrict__ windows, Target x, Size images) {
+KERNEL fold(Conv conv, const float* __restrict__ windows, Floats x, Size images) {
     const ConvAxis &h = conv.height, &w = conv.width;
     Size depth = conv.channels / conv.groups, taps = h.kernel * w.kernel;
     FOR_EACH(i, images * h.input * w.input * conv.channels) {

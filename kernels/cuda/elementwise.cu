@@ -1,87 +1,68 @@
-// Single elementwise operators. An input that is null lies where the result goes.
-
-KERNEL unary_forward(Unary f, const float* x, float* y, Size count) {
-    FOR_QUADS(i, count) {
-        Quad quad = load(x ? x : y, i, count);
-        FOUR(k) quad.at[k] = unary(f, quad.at[k]);
-        store(y, i, count, quad);
-    }
-}
-
-// `saved` is the input or the output, whichever the derivative reads. `twin` is a second target, or none.
-KERNEL unary_backward(Unary f, const float* saved, const float* dy, Target dx, Target twin, Size count) {
-    FOR_QUADS(i, count) {
-        Quad kept = load(saved, i, count), quad = load(dy ? dy : dx.values, i, count);
-        FOUR(k) quad.at[k] = unary_gradient(f, kept.at[k], kept.at[k], quad.at[k]);
-        store(dx, i, count, quad);
-        store(twin, i, count, quad);
-    }
-}
-
-// `y = f(y + bias + residual)`, after a product.
-KERNEL epilogue(Unary f, const float* bias, Size width, const float* residual, float* y, Size count) {
-    FOR_QUADS(i, count) {
-        Quad quad = load(y, i, count), added = load(residual, i, count);
-        Size column = i % width;
-        FOUR(k) {
-            quad.at[k] = unary(f, quad.at[k] + value_or(bias, column, 0.0f) + added.at[k]);
-            column = column + 1 == width ? 0 : column + 1;
-        }
-        store(y, i, count, quad);
-    }
-}
+// The elementwise operators that are no maps of floats.
 
 // Each byte of the mask has a bit for each of eight elements, which is set where the gradient passes.
-KERNEL relu(const float* x, float* y, unsigned char* mask, Size count) {
-    FOR_EACH(byte, (count + 7) / 8) {
+KERNEL relu(Floats x, Floats y, unsigned char* mask, Size count) {
+    FOR_PACKS(i, count) {
+        Pack pack = load_pack(x, i, count);
         unsigned bits = 0;
-        for (int half = 0; half < 8; half += 4) {
-            Quad quad = load(x ? x : y, 8 * byte + half, count);
-            FOUR(k) {
-                bits |= unsigned(!(quad.at[k] <= 0.0f)) << (half + k);
-                quad.at[k] = quad.at[k] < 0.0f ? 0.0f : quad.at[k];
-            }
-            store(y, 8 * byte + half, count, quad);
+        EIGHT(k) {
+            bits |= unsigned(!(pack.at[k] <= 0.0f)) << k;
+            pack.at[k] = pack.at[k] < 0.0f ? 0.0f : pack.at[k];
         }
-        if (mask) mask[byte] = bits;
+        store_pack(y, i, count, pack);
+        if (mask) mask[i / 8] = bits;
     }
 }
 
-KERNEL relu_backward(const unsigned char* mask, const float* dy, Target dx, Size count) {
-    FOR_QUADS(i, count) {
-        Quad quad = load(dy ? dy : dx.values, i, count);
-        unsigned bits = mask[i / 8] >> i % 8;
-        FOUR(k) quad.at[k] = bits >> k & 1 ? quad.at[k] : 0.0f;
-        store(dx, i, count, quad);
+KERNEL relu_backward(const unsigned char* mask, Floats dy, Floats dx, Size count) {
+    FOR_PACKS(i, count) {
+        Pack pack = load_pack(dy, i, count);
+        unsigned bits = mask[i / 8];
+        EIGHT(k) pack.at[k] = bits >> k & 1 ? pack.at[k] : 0.0f;
+        store_pack(dx, i, count, pack);
     }
 }
 
-KERNEL binary_forward(int code, const float* a, const float* b, float* y, Size count) {
-    FOR_QUADS(i, count) {
-        Quad left = load(a ? a : y, i, count), right = load(b, i, count);
-        FOUR(k) left.at[k] = binary(code, left.at[k], right.at[k]);
-        store(y, i, count, left);
-    }
-}
-
-KERNEL binary_backward(int code, const float* a, const float* b, const float* dy, Target da, Target db, Size count) {
-    FOR_QUADS(i, count) {
-        Quad left = load(a, i, count), right = load(b, i, count), seeds = load(dy, i, count);
-        FOUR(k) {
-            float2 both = binary_gradients(code, left.at[k], right.at[k], seeds.at[k]);
-            left.at[k] = both.x;
-            right.at[k] = both.y;
+// Turns each element of the first half of a row with the one of the second half that has the same place. `rows` has the
+// strides of `x` and `y`, and `angles` those of `cosines` and `sines`. A `direction` of -1 gives the gradient.
+KERNEL rotate(Floats x, Floats y, Axes rows, const float* cosines, const float* sines, Axes angles, Size count, Size half,
+              float direction) {
+    Size packs = (half + 7) / 8;
+    FOR_EACH(i, count * packs) {
+        Size column = i % packs * 8;
+        Offsets at = offsets(rows, i / packs), angle = offsets(angles, i / packs);
+        Pack first = load_pack(x + at.from, column, half), second = load_pack(x + (at.from + half), column, half);
+        Pack cosine = load<8>(wide(cosines + angle.from), column, half), sine = load<8>(wide(sines + angle.to), column, half);
+        EIGHT(k) {
+            float a = first.at[k], b = second.at[k], turn = direction * sine.at[k];
+            first.at[k] = a * cosine.at[k] - b * turn, second.at[k] = b * cosine.at[k] + a * turn;
         }
-        store(da, i, count, left);
-        store(db, i, count, right);
+        store_pack(y + at.to, column, half, first);
+        store_pack(y + (at.to + half), column, half, second);
     }
 }
 
 // Unsigned, so that it wraps.
 KERNEL binary_integers(int code, const unsigned long long* a, const unsigned long long* b, unsigned long long* y, Size count) {
     FOR_EACH(i, count) {
-        unsigned long long left = (a ? a : y)[i];
+        unsigned long long left = a[i];
         y[i] = code == ADD ? left + b[i] : code == SUB ? left - b[i] : left * b[i];
+    }
+}
+
+enum ExactCode { REMAINDER, QUOTIENT, BIT_AND, BIT_OR, BIT_XOR };
+
+DEVICE Size exact_integers(int code, Size a, Size b) {
+    if (code >= BIT_AND) return code == BIT_AND ? a & b : code == BIT_OR ? a | b : a ^ b;
+    // The smallest integer divided by -1 would overflow.
+    if (b == 0 || b == -1) return code == QUOTIENT && b != 0 ? static_cast<Size>(0ull - a) : 0;
+    return code == QUOTIENT ? a / b : a % b;
+}
+
+KERNEL exact(int code, int are_floats, const void* a, const void* b, void* y, Size count) {
+    FOR_EACH(i, count) {
+        if (are_floats) static_cast<float*>(y)[i] = fmodf(static_cast<const float*>(a)[i], static_cast<const float*>(b)[i]);
+        else static_cast<Size*>(y)[i] = exact_integers(code, static_cast<const Size*>(a)[i], static_cast<const Size*>(b)[i]);
     }
 }
 

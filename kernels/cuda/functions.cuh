@@ -1,4 +1,4 @@
-// The elementwise functions and their derivatives. Where the code is a constant, the compiler keeps only its case.
+// The elementwise functions and their derivatives. The compiler keeps only the case of a template's code.
 
 enum UnaryCode {
     RELU, SIGMOID, TANH, EXP, LOG, SQRT, RSQRT, SIN, COS, ABS, NEG, GELU, GELU_TANH, SILU, ELU, LEAKY_RELU, SOFTPLUS,
@@ -7,16 +7,16 @@ enum UnaryCode {
 
 enum BinaryCode { ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM, POW };
 
+// The constants of a function.
 struct Unary {
-    Size code;
     float first, second;
 };
 
 DEVICE float normal_cdf(float x) { return 0.5f * erfcf(-0.70710678f * x); }
 DEVICE float gelu_gate(float x) { return sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 
-DEVICE float unary(Unary f, float x) {
-    switch (int(f.code)) {
+template <int code> DEVICE float unary(Unary f, float x) {
+    switch (code) {
     case RELU: return x < 0.0f ? 0.0f : x;
     case SIGMOID: return sigmoid(x);
     case TANH: return tanhf(x);
@@ -43,8 +43,8 @@ DEVICE float unary(Unary f, float x) {
 }
 
 // Each case reads only the one of `x` and `y` that the operator saves.
-DEVICE float unary_gradient(Unary f, float x, float y, float dy) {
-    switch (int(f.code)) {
+template <int code> DEVICE float unary_gradient(Unary f, float x, float y, float dy) {
+    switch (code) {
     case RELU: return y <= 0.0f ? 0.0f : dy;
     case SIGMOID: return dy * y * (1.0f - y);
     case TANH: return dy * (1.0f - y * y);
@@ -74,7 +74,7 @@ DEVICE float unary_gradient(Unary f, float x, float y, float dy) {
     }
 }
 
-DEVICE float binary(int code, float a, float b) {
+template <int code> DEVICE float binary(float a, float b) {
     switch (code) {
     case ADD: return a + b;
     case SUB: return a - b;
@@ -87,7 +87,7 @@ DEVICE float binary(int code, float a, float b) {
 }
 
 // The gradients of `a` and of `b`.
-DEVICE float2 binary_gradients(int code, float a, float b, float dy) {
+template <int code> DEVICE float2 binary_gradients(float a, float b, float dy) {
     float tied = a == b ? 0.5f * dy : dy;
     switch (code) {
     case ADD: return make_float2(dy, dy);

@@ -1,7 +1,5 @@
 // Operators that move elements by index. An index out of range has been reported, and is passed over here.
 
-DEVICE bool is_within(Size index, Size bound) { return index >= 0 && index < bound; }
-
 KERNEL count_up(Size first, Size* y, Size count) {
     FOR_EACH(i, count) y[i] = first + i;
 }
@@ -15,49 +13,19 @@ struct Bags {
     Size bags, bag_len, rows, width;
 };
 
-KERNEL embedding(Bags e, float factor, const float* table, float* y) {
-    Size quads = (e.width + 3) / 4;
-    FOR_EACH(i, e.bags * quads) {
-        Size bag = i / quads, column = i % quads * 4;
-        Total totals[4] = {};
+KERNEL embedding(Bags e, float factor, Floats table, Floats y) {
+    Size packs = (e.width + 7) / 8;
+    FOR_EACH(i, e.bags * packs) {
+        Size bag = i / packs, column = i % packs * 8;
+        Total totals[8] = {};
         for (Size at = bag * e.bag_len; at < (bag + 1) * e.bag_len; at++) {
-            Quad row = load(is_within(e.ids[at], e.rows) ? table + e.ids[at] * e.width : nullptr, column, e.width);
-            FOUR(k) totals[k].add(row.at[k]);
+            Pack row = load<8>(is_within(e.ids[at], e.rows) ? table + e.ids[at] * e.width : Floats{}, column, e.width);
+            EIGHT(k) totals[k].add(row.at[k]);
         }
-        Quad sum;
-        FOUR(k) sum.at[k] = factor * totals[k].sum;
+        Pack sum;
+        EIGHT(k) sum.at[k] = factor * totals[k].sum;
         store(y + bag * e.width, column, e.width, sum);
     }
-}
-
-// Each of `owners` warps, a power of two, reads all the ids, and visits the positions of those that are its own modulo
-// that number, in their order.
-template <typename Visit> DEVICE void each_own_id(const Bags& e, Size owners, Visit visit) {
-    Size owner = blockIdx.x * blockDim.y + threadIdx.y, count = e.bags * e.bag_len;
-    for (Size first = 0; owner < owners && first < count; first += 32) {
-        Size id = first + threadIdx.x < count ? e.ids[first + threadIdx.x] : -1;
-        unsigned lanes = __ballot_sync(ALL_LANES, is_within(id, e.rows) && (id & (owners - 1)) == owner);
-        for (; lanes != 0; lanes &= lanes - 1) visit(first + __ffs(lanes) - 1);
-    }
-}
-
-// For each row that is looked up, the last position of its id.
-KERNEL embedding_places(Bags e, Size* places, Size owners) {
-    each_own_id(e, owners, [&](Size at) {
-        if (threadIdx.x == 0) places[e.ids[at]] = at;
-    });
-}
-
-// `dtable` holds a partial sum. `lost` has a row of zeros for each row of the table, or else for each of `places`, where
-// there are fewer ids than rows. The blocks along y share the columns.
-KERNEL embedding_backward(Bags e, float factor, const float* __restrict__ dy, float* dtable, const Size* places,
-                          float* lost, Size owners) {
-    each_own_id(e, owners, [&](Size at) {
-        Size id = e.ids[at], place = places ? places[id] : id;
-        const float* seeds = dy + at / e.bag_len * e.width;
-        for (Size column = blockIdx.y * 32 + threadIdx.x; column < e.width; column += gridDim.y * 32)
-            add_to(dtable + id * e.width + column, lost + place * e.width + column, factor * seeds[column]);
-    });
 }
 
 // The axes of the indices, the innermost first, with their strides in the source. That of the picked axis is 0 there.
@@ -90,16 +58,19 @@ KERNEL gather(Picking p, const void* x, void* y, Size bytes, int adds) {
     }
 }
 
-// A thread for each line along the picked axis. `lost`, if it is there, has a zero for each of the sums.
-KERNEL scatter_add(Picking p, const float* values, float* sums, float* lost) {
+// A thread for each line along the picked axis, which must be short.
+KERNEL scatter_lines(Picking p, const float* values, float* sums) {
     FOR_EACH(line, p.count / p.len) {
         Size first = line / p.inner * p.len * p.inner + line % p.inner, start = p.line_start(first);
         for (Size at = first; at < first + p.len * p.inner; at += p.inner) {
-            if (!is_within(p.indices[at], p.source_len)) continue;
-            Size to = start + p.indices[at] * p.source_stride;
-            add_to(sums + to, lost ? lost + to : nullptr, values[at]);
+            if (is_within(p.indices[at], p.source_len)) sums[start + p.indices[at] * p.source_stride] += values[at];
         }
     }
+}
+
+// The element of the source that each index means, or -1.
+KERNEL scatter_places(Picking p, Size* places) {
+    FOR_EACH(i, p.count) places[i] = is_within(p.indices[i], p.source_len) ? p.line_start(i) + p.indices[i] * p.source_stride : -1;
 }
 
 enum Edge { CONSTANT, REFLECT, REPLICATE, REVERSE };

@@ -1,8 +1,8 @@
-// Operators along lines of adjacent elements: softmax, extremes, ranks and running sums.
+// Operators along lines of adjacent elements: softmax, extremes and running sums.
 
 KERNEL softmax(int is_log, const float* x, float* y, Size lines, Size width) {
     Line line(lines, width);
-    float2 total = log_sum_exp(x, line);
+    float2 total = log_sum_exp(wide(x + line.start), line.len);
     ALONG_QUADS(i, line) {
         Quad quad = load(x + line.start, i, width);
         FOUR(k) {
@@ -28,30 +28,18 @@ KERNEL softmax_backward(int is_log, const float* y, const float* dy, Target dx, 
     }
 }
 
-// A number that is the lower the earlier `value` ranks. The two zeros rank alike, and NaN comes first.
-DEVICE unsigned rank_of(float value, bool is_descending) {
-    if (isnan(value)) return 0;
-    unsigned bits = __float_as_uint(value == 0.0f ? 0.0f : value), rising = bits >> 31 ? ~bits : bits | 0x80000000;
-    return is_descending ? ~rising : rising;
-}
-
-// The first `count` of each line, by a pass over it for each. Of equal elements the earlier comes first.
-KERNEL rank_lines(int is_descending, const float* x, float* values, Size* positions, Size lines, Size width, Size count) {
+// The first of each line's largest or smallest elements, and its position.
+KERNEL extreme(int is_largest, const float* x, float* values, Size* positions, Size lines, Size width) {
     Line line(lines, width);
-    unsigned last_rank = 0;
-    Size last = -1;
-    for (Size place = 0; place < count; place++) {
-        unsigned best_rank = 0xffffffff;
-        Size best = width;
-        ALONG(i, line) {
-            unsigned rank = rank_of(x[line.start + i], is_descending);
-            if ((rank > last_rank || (rank == last_rank && i > last)) && rank < best_rank) best_rank = rank, best = i;
-        }
-        last_rank = line_min(best_rank);
-        last = line_min(best_rank == last_rank ? best : width);
-        if (line.leads() && values) values[line.number * count + place] = x[line.start + last];
-        if (line.leads() && positions) positions[line.number * count + place] = last;
+    unsigned best_rank = 0xffffffff;
+    Size best = width;
+    ALONG(i, line) {
+        unsigned rank = rank_of(x[line.start + i], is_largest);
+        if (rank < best_rank) best_rank = rank, best = i;
     }
+    best = line_min(best_rank == line_min(best_rank) ? best : width);
+    if (line.leads() && values) values[line.number] = x[line.start + best];
+    if (line.leads() && positions) positions[line.number] = best;
 }
 
 // `dx` holds a partial sum. The positions of a line all differ.

@@ -6,11 +6,12 @@ DEVICE float factor(int reduction, float denominator) {
     return reduction != MEAN ? 1.0f : denominator == 0.0f ? 0.0f : 1.0f / denominator;
 }
 
-// One of `labels` and `probabilities` is there.
+// One of `labels` and `probabilities` is there. The rows of the logits lie `stride` apart.
 struct Classification {
-    const float *logits, *probabilities, *weights;
+    Floats logits;
+    const float *probabilities, *weights;
     const Size* labels;
-    Size rows, classes, has_ignored, ignored, reduction;
+    Size rows, classes, stride, has_ignored, ignored, reduction;
     float smoothing, unused;
 
     // A label out of range has been reported, and counts for nothing.
@@ -31,14 +32,16 @@ struct Row {
     float largest, log_sum, mass, loss;
 };
 
-KERNEL cross_entropy(Classification c, Row* stash, float* losses) {
+// With `replaces`, each row of logits then becomes the gradient of that row's loss, with zeros up to the stride.
+KERNEL cross_entropy(Classification c, Row* stash, float* losses, int replaces) {
     Line line(c.rows, c.classes);
-    float2 total = log_sum_exp(c.logits, line);
+    Floats logits = c.logits + line.number * c.stride;
+    float2 total = log_sum_exp(logits, line.len);
     float mass = 0.0f, loss = 0.0f;
     auto add = [&](Size label) {
         float own = c.mass(line.number, label);
         mass += own;
-        if (own != 0.0f) loss += own * (total.x - c.logits[line.start + label] + total.y);
+        if (own != 0.0f) loss += own * (total.x - logits[label] + total.y);
     };
     bool counts = line.exists && c.counts(line.number);
     if (c.has_one_mass()) {
@@ -48,9 +51,18 @@ KERNEL cross_entropy(Classification c, Row* stash, float* losses) {
         mass = line_sum(mass);
         loss = line_sum(loss);
     }
-    if (!line.leads()) return;
-    stash[line.number] = {total.x, total.y, mass, loss};
-    if (c.reduction == EACH) losses[line.number] = loss;
+    if (line.leads()) stash[line.number] = {total.x, total.y, mass, loss};
+    if (line.leads() && c.reduction == EACH) losses[line.number] = loss;
+    if (!replaces) return;
+    __syncthreads();
+    Size label = counts ? c.labels[line.number] : 0;
+    for (Size i = 8 * threadIdx.x; line.exists && i < c.stride; i += 8 * blockDim.x) {
+        Pack pack = load_pack(logits, i, c.stride);
+        int left = counts ? max(min(c.classes - i, Size(8)), Size(0)) : 0;
+        EIGHT(k) pack.at[k] = k < left ? mass * expf(pack.at[k] - total.x - total.y) : 0.0f;
+        if (!c.has_one_mass() || label / 8 * 8 == i) EIGHT(k) if (k < left) pack.at[k] -= c.mass(line.number, i + k);
+        store_pack(logits, i, c.stride, pack);
+    }
 }
 
 // One block.
@@ -74,7 +86,7 @@ KERNEL cross_entropy_backward(Classification c, const Row* stash, const float* d
     float seed = dloss[c.reduction == EACH ? line.number : 0] * factor(c.reduction, stash[c.rows].mass);
     bool counts = seed != 0.0f && c.counts(line.number);
     ALONG_QUADS(i, line) {
-        Quad quad = load(c.logits + line.start, i, line.len);
+        Quad quad = load<4>(c.logits + line.start, i, line.len);
         FOUR(k) if (i + k < line.len) {
             float log_probability = quad.at[k] - row.largest - row.log_sum;
             quad.at[k] = counts ? seed * (row.mass * expf(log_probability) - c.mass(line.number, i + k)) : 0.0f;
@@ -82,6 +94,22 @@ KERNEL cross_entropy_backward(Classification c, const Row* stash, const float* d
             if (dtruth.values) dtruth.put(line.start + i + k, counts ? -seed * weight * log_probability : 0.0f);
         }
         if (dlogits.values) store(Target{dlogits.values + line.start, dlogits.adds}, i, line.len, quad);
+    }
+}
+
+// What multiplies the gradient of each row's loss.
+KERNEL row_seeds(Classification c, const Row* stash, const float* dloss, float* seeds) {
+    FOR_EACH(row, c.rows) seeds[row] = c.counts(row) ? dloss[c.reduction == EACH ? row : 0] * factor(c.reduction, stash[c.rows].mass) : 0.0f;
+}
+
+// A seed of 0 gives zeros, even for NaN.
+KERNEL scale_rows(Floats x, const float* seeds, Floats y, Size rows, Size width) {
+    Size packs = (width + 7) / 8;
+    FOR_EACH(i, rows * packs) {
+        Size row = i / packs, column = i % packs * 8;
+        Pack pack = load<8>(x + row * width, column, width);
+        EIGHT(k) pack.at[k] = seeds[row] == 0.0f ? 0.0f : seeds[row] * pack.at[k];
+        store(y + row * width, column, width, pack);
     }
 }
 

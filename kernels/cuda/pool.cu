@@ -59,50 +59,60 @@ struct Sampling {
     Size images, channels;
 };
 
+// Eight channels of one pixel.
 struct Pixel {
     Size image, row, column, channel;
 
-    DEVICE Pixel(Size i, Size height, Size width, Size channels)
-        : image(i / channels / width / height), row(i / channels / width % height), column(i / channels % width),
-          channel(i % channels) {}
+    DEVICE Pixel(Size i, Size height, Size width, Size packs)
+        : image(i / packs / width / height), row(i / packs / width % height), column(i / packs % width), channel(i % packs * 8) {}
 };
 
-// With `winners` the largest of each window and its pixel, and else the weighted sum.
-KERNEL pool(Sampling s, const float* __restrict__ x, float* y, unsigned* winners) {
-    FOR_EACH(i, s.images * s.height.output * s.width.output * s.channels) {
-        Pixel at(i, s.height.output, s.width.output, s.channels);
+// With `winners` the largest of each window and its pixel, and else the weighted sum. The winners are moved as if they were floats.
+KERNEL_OF(2) pool(Sampling s, Floats x, Floats y, float* winners) {
+    Size packs = (s.channels + 7) / 8;
+    FOR_EACH(i, s.images * s.height.output * s.width.output * packs) {
+        Pixel at(i, s.height.output, s.width.output, packs);
         Taps rows = s.height.taps(at.row), columns = s.width.taps(at.column);
-        const float* image = x + at.image * s.height.input * s.width.input * s.channels + at.channel;
-        float best = -INFINITE;
-        Total total = {};
-        unsigned winner = 0xffffffff;
+        Floats image = x + at.image * s.height.input * s.width.input * s.channels;
+        Total totals[8] = {};
+        Pack best, winner;
+        EIGHT(k) best.at[k] = -INFINITE, winner.at[k] = __uint_as_float(0xffffffff);
         for (Size down = 0; down < rows.count; down++) {
             for (Size across = 0; across < columns.count; across++) {
                 Size pixel = (rows.first + down * rows.step) * s.width.input + columns.first + across * columns.step;
-                float value = image[pixel * s.channels];
-                if (!winners) total.add(rows.weight(down) * columns.weight(across) * value);
-                else if (value > best || isnan(value) || winner == 0xffffffff) best = value, winner = pixel;
+                Pack values = load_pack(image + pixel * s.channels, at.channel, s.channels);
+                EIGHT(k) {
+                    float value = values.at[k];
+                    if (!winners) totals[k].add(rows.weight(down) * columns.weight(across) * value);
+                    else if (value > best.at[k] || isnan(value) || down + across == 0) best.at[k] = value, winner.at[k] = __uint_as_float(pixel);
+                }
             }
         }
-        y[i] = winners ? best : total.sum;
-        if (winners) winners[i] = winner;
+        if (!winners) EIGHT(k) best.at[k] = totals[k].sum;
+        store_pack(y + i / packs * s.channels, at.channel, s.channels, best);
+        store(wide(winners) + i / packs * s.channels, at.channel, s.channels, winner);
     }
 }
 
-KERNEL pool_backward(Sampling s, const unsigned* winners, const float* __restrict__ dy, Target dx) {
-    FOR_EACH(i, s.images * s.height.input * s.width.input * s.channels) {
-        Pixel at(i, s.height.input, s.width.input, s.channels);
+KERNEL_OF(2) pool_backward(Sampling s, const float* winners, Floats dy, Floats dx) {
+    Size packs = (s.channels + 7) / 8;
+    FOR_EACH(i, s.images * s.height.input * s.width.input * packs) {
+        Pixel at(i, s.height.input, s.width.input, packs);
         Range rows = s.height.readers(at.row), columns = s.width.readers(at.column);
-        Total total = {};
+        unsigned own = at.row * s.width.input + at.column;
+        Total totals[8] = {};
         for (Size row = rows.start; row < rows.end; row++) {
             float down = winners ? 1.0f : s.height.taps(row).weight_at(at.row);
             for (Size column = columns.start; down != 0.0f && column < columns.end; column++) {
-                Size output = ((at.image * s.height.output + row) * s.width.output + column) * s.channels + at.channel;
-                float weight = winners ? float(winners[output] == at.row * s.width.input + at.column)
-                                       : down * s.width.taps(column).weight_at(at.column);
-                if (weight != 0.0f) total.add(weight * dy[output]);
+                Size output = ((at.image * s.height.output + row) * s.width.output + column) * s.channels;
+                float weight = winners ? 1.0f : down * s.width.taps(column).weight_at(at.column);
+                if (weight == 0.0f) continue;
+                Pack seeds = load_pack(dy + output, at.channel, s.channels), winner = load<8>(wide(winners) + output, at.channel, s.channels);
+                EIGHT(k) if (!winners || __float_as_uint(winner.at[k]) == own) totals[k].add(weight * seeds.at[k]);
             }
         }
-        dx.put(i, total.sum);
+        Pack sums;
+        EIGHT(k) sums.at[k] = totals[k].sum;
+        store_pack(dx + i / packs * s.channels, at.channel, s.channels, sums);
     }
 }

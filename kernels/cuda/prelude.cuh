@@ -47,6 +47,22 @@ struct Random {
     }
 };
 
+// The first thing that has gone wrong in a session. `site` is 0 until then.
+struct FaultRecord {
+    long long site, details[3];
+};
+
+// Makes the step fail, and keeps its update from the weights. Of several calls, the first counts.
+struct Fault {
+    FaultRecord* record;
+    long long site;
+
+    __device__ void raise(long long first, long long second, long long third) const {
+        if (atomicCAS(reinterpret_cast<unsigned long long*>(&record->site), 0ull, site) != 0) return;
+        record->details[0] = first, record->details[1] = second, record->details[2] = third;
+    }
+};
+
 // Shares `0..count` among the threads of a grid that runs along x.
 #define FOR_EACH(i, count) \
     for (long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x; i < (count); i += gridDim.x * (long long)blockDim.x)

@@ -1,16 +1,22 @@
 // Dropout and draws, from the same random bits as on the host.
 
-// Its own backward. A thread takes the four positions of one counter, which lie 16 apart.
-KERNEL dropout(Random random, float probability, const float* x, Target y, Size count) {
+// Its own backward. A counter serves four positions that lie 16 apart, so a thread takes eight counters and four packs.
+KERNEL_OF(2) dropout(Random random, float probability, Floats x, Floats y, Size count) {
     RandomStream stream = random.stream();
     float scale = 1.0f / (1.0f - probability);
-    FOR_EACH(counter, (count + 63) / 64 * 16) {
-        uint4 words = stream.words(counter);
-        unsigned bits[4] = {words.x, words.y, words.z, words.w};
-        FOUR(k) {
-            Size at = counter / 16 * 64 + 16 * k + counter % 16;
-            bool is_kept = float(bits[k] >> 8) / 16777216.0f >= probability;
-            if (at < count) y.put(at, (x ? x : y.values)[at] * (is_kept ? scale : 0.0f));
+    FOR_PACKS(counter, (count + 63) / 64 * 16) {
+        unsigned kept = 0;
+        EIGHT(k) {
+            uint4 words = stream.words(counter + k);
+            unsigned bits[4] = {words.x, words.y, words.z, words.w};
+            FOUR(word) kept |= unsigned(float(bits[word] >> 8) / 16777216.0f >= probability) << (8 * word + k);
+        }
+        Size first = counter / 16 * 64 + counter % 16;
+        Pack packs[4] = {};
+        FOUR(word) if (first + 16 * word < count) packs[word] = load_pack(x, first + 16 * word, count);
+        FOUR(word) if (first + 16 * word < count) {
+            EIGHT(k) packs[word].at[k] *= kept >> (8 * word + k) & 1 ? scale : 0.0f;
+            store_pack(y, first + 16 * word, count, packs[word]);
         }
     }
 }

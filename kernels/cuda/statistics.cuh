@@ -1,5 +1,5 @@
-// The mean and the variance of a norm, from one pass. The sums are of distances from one of the elements, in double
-// precision, so a large mean costs no accuracy.
+// The mean and the variance of a norm, from one pass. The sums are of distances from one of the elements, in more
+// precision than those have, so a large mean costs no accuracy.
 
 struct Sums {
     double first, second;
@@ -21,9 +21,9 @@ struct Moments {
     }
 };
 
-DEVICE void add_distance(Sums& sums, float x, float origin) {
-    double distance = double(x) - origin;
-    sums = {sums.first + distance, sums.second + distance * distance};
+DEVICE void add_distance(Accumulator& sum, Accumulator& squares, float x, float origin) {
+    Accumulator distance = Accumulator(x) - origin;
+    sum += distance, squares += distance * distance;
 }
 
 DEVICE Moments moments_of(Sums sums, float origin, Size count) {

@@ -110,6 +110,16 @@ pub enum Integer {
     Sub,
     /// `a b`
     Mul,
+    /// `a / b`, rounded toward 0. It is 0 if `b` is.
+    Quotient,
+    /// What that quotient leaves. It is 0 if `b` is.
+    Remainder,
+    /// The bits that both have.
+    And,
+    /// The bits that either has.
+    Or,
+    /// The bits that only one has.
+    Xor,
 }
 
 impl Integer {
@@ -119,6 +129,12 @@ impl Integer {
             Self::Add => a.wrapping_add(b),
             Self::Sub => a.wrapping_sub(b),
             Self::Mul => a.wrapping_mul(b),
+            Self::Quotient | Self::Remainder if b == 0 => 0,
+            Self::Quotient => a.wrapping_div(b),
+            Self::Remainder => a.wrapping_rem(b),
+            Self::And => a & b,
+            Self::Or => a | b,
+            Self::Xor => a ^ b,
         };
         assert_lengths!(y.len() => b);
         match a {
@@ -127,6 +143,11 @@ impl Integer {
                 .run((b, y), |_, (b, y)| y.iter_mut().zip(b).for_each(|(y, &b)| *y = function(*y, b))),
         }
     }
+}
+
+/// The exact remainder of `a / b`, with the sign of `a`.
+pub fn remainder(engine: &Engine, a: &[f32], b: &[f32], y: &mut [f32]) {
+    combine(engine, a, b, y, |a, b| a % b);
 }
 
 /// Sets `y` to 1 where both are true, and to 0 elsewhere.

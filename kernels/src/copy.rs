@@ -31,6 +31,15 @@ pub enum Element {
 }
 
 impl Element {
+    /// A number that no other type has. A GPU's kernels know the types by it.
+    pub fn number(self) -> usize {
+        let plain = [Self::F32, Self::Bf16, Self::F16, Self::I64, Self::I32, Self::U8, Self::Bool];
+        match self {
+            Self::Blocks(kind) => plain.len() + kind as usize,
+            _ => plain.iter().take_while(|&&other| other != self).count(),
+        }
+    }
+
     /// The size of one element, which for blocks is rounded to a byte.
     pub const fn bytes(self) -> usize {
         match self {
@@ -121,7 +130,6 @@ impl Transfer {
 
     /// The two element types, the axes that are kept and those that are summed. Each axis is its size and its two
     /// strides, and the innermost comes first.
-    #[cfg(feature = "cuda")]
     pub fn parts(&self) -> ([Element; 2], Vec<[usize; 3]>, Vec<[usize; 3]>) {
         let plain = |axis: &Dimension| (axis.size != 1).then_some([axis.size, axis.from, axis.to]);
         let kept = [&self.columns, &self.rows].into_iter().chain(self.outer.iter().rev()).filter_map(plain);

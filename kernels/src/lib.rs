@@ -8,6 +8,7 @@ mod allowed;
 pub mod attention;
 mod axis;
 pub mod binary;
+mod cache_folder;
 mod ceiling;
 pub mod conv;
 pub mod copy;
@@ -48,6 +49,7 @@ pub mod unary;
 
 pub use allowed::Allowed;
 pub use axis::{Axis, MAX_RANK};
+pub use cache_folder::cache_folder;
 pub use engine::Engine;
 pub use engine_error::EngineError;
 pub use floats::{AnyTarget, BlockType, Floats};

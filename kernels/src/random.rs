@@ -51,7 +51,6 @@ impl Stream {
     }
 
     /// The key and the tag, as a GPU's kernels take them.
-    #[cfg(feature = "cuda")]
     pub fn words(self) -> [[u32; 2]; 2] {
         [self.key, self.tag]
     }

@@ -6,7 +6,8 @@ use crate::graph::Node;
 use crate::graph::construct::{Construct, Scanned};
 
 impl Levels<'_> {
-    /// Gives its levels to the outputs of a gradient or of either end of a scan. `false` for any other node.
+    /// If `node` is a gradient or either end of a scan, sets the levels of its outputs. Returns `false` for any other
+    /// node.
     pub(super) fn follow_construct(&mut self, node: &Node) -> bool {
         let slots =
             Vec::from_iter(node.slots.iter().map(|values| Vec::from_iter(values.iter().map(|&value| self.at(value)))));
@@ -31,7 +32,8 @@ fn each(axis: usize) -> Level {
     Level::Each { axis, round: 0 }
 }
 
-/// `None` stands for samples that meet. So they do in the gradient of a mean by the samples, which has the batch's size in it.
+/// The level of the gradient of `y` with respect to `x`, or `None` if it mixes samples. The gradient of a mean with
+/// respect to the samples counts as mixing them, because it depends on the size of the batch.
 fn gradient(y: &[Level], seed: &[Level], x: Level) -> Option<Level> {
     let sum = Level::Statistic { form: Form::Sum, round: 0 };
     let y = match (y, seed) {
@@ -46,7 +48,8 @@ fn gradient(y: &[Level], seed: &[Level], x: Level) -> Option<Level> {
     }
 }
 
-/// A round that goes along the samples sees one of them, which is then no different from a weight.
+/// The levels of the items and the carries of a scan. If the scan runs along the samples, each round sees just one
+/// sample, so its items count as shared, like weights.
 fn begin(scanned: &Scanned, sequences: &[Level], firsts: &[Level]) -> Vec<Option<Level>> {
     let is_by_sample = sequences[0] == each(scanned.axes[0]);
     let item = |(&level, &along): (&Level, &usize)| match level {

@@ -3,18 +3,21 @@
 use smallvec::SmallVec;
 
 use super::pooling::{Pooling, Statistic};
-use super::samples::SampleAxes;
+use super::samples::{SampleAxes, Span};
 use super::{Denominator, Form};
 use crate::graph::axes::{label, labelled, viewed_axis};
 use crate::graph::construct::Construct;
 use crate::graph::{Definition, GraphData, Node, SizeRef, SourceKind, ValueId};
 use crate::task::{Extent, Linearity, Mixing, Reduced, Role, Slot, TensorType, View};
 
-/// How a value follows from the samples. `round` counts the statistics, one inside the other, whose totals over the large
-/// batch must be known before a micro-batch can compute the value rightly.
+/// How a value depends on the samples.
+///
+/// A *statistic* is a sum or a mean over the samples. Statistics can be nested, as when a variance needs the mean.
+/// `round` is the number of nested statistics whose totals over the large batch must be known before a micro-batch can
+/// compute the value correctly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
-    /// It does not, as a weight does not.
+    /// The value does not depend on the samples, like a weight.
     Shared,
     /// It has a part for each sample, along `axis`.
     Each { axis: usize, round: usize },
@@ -47,7 +50,7 @@ pub(crate) struct Doubt {
 
 /// Where the samples along one axis of an operand are in one output.
 #[derive(Clone, Copy, PartialEq)]
-enum Course {
+enum SampleFlow {
     At(usize),
     Summed,
 }
@@ -55,11 +58,13 @@ enum Course {
 pub(super) struct Levels<'g> {
     graph: &'g GraphData,
     axes: SampleAxes<'g>,
-    /// By value.
+    /// The level of each value of the graph.
     pub(super) levels: Vec<Level>,
+    /// How the samples lie within their axis, where that is known.
+    spans: Vec<Option<Span>>,
     is_learned: Vec<bool>,
     is_opaque: Vec<bool>,
-    /// Whether a sum over another sum, as in a masked mean, counts as a mean.
+    /// Whether one sum divided by another, as in a masked mean, counts as a mean.
     divides: bool,
     /// By node: whether it needs the large batch's totals of the statistics that it reads.
     needs_totals: Vec<bool>,
@@ -80,6 +85,7 @@ impl<'g> Levels<'g> {
             graph,
             axes: SampleAxes::of(graph, named),
             levels: vec![Level::Shared; graph.values.len()],
+            spans: vec![None; graph.values.len()],
             is_learned: graph.depending(is_weight),
             is_opaque: vec![false; graph.values.len()],
             divides,
@@ -104,7 +110,7 @@ impl<'g> Levels<'g> {
         self.levels[value]
     }
 
-    /// The axes that count samples, for a message.
+    /// The names of the axes that count samples, as text for an error message.
     pub fn axis_names(&self) -> String {
         let mut names = Vec::from_iter(self.carriers.iter().filter_map(|&value| match self.levels[value] {
             Level::Each { axis, .. } => self.tensor(value).axes()[axis].name(),
@@ -136,6 +142,7 @@ impl<'g> Levels<'g> {
 
     fn enter(&mut self, value: ValueId, axis: usize) {
         self.levels[value] = Level::Each { axis, round: 0 };
+        self.spans[value] = Some(Span::whole(&self.tensor(value).axes()[axis]));
         self.carriers.push(value);
     }
 
@@ -144,7 +151,8 @@ impl<'g> Levels<'g> {
         if self.follow_construct(node) {
             return;
         }
-        // A gradient of one's own is trusted to be that of the value, and only a broadcast repeats along its sizes.
+        // Decide which operands count. A custom gradient is trusted to be the gradient of its value, so its recipe is
+        // ignored. The size operand of a view counts only for a broadcast, which repeats data along those sizes.
         let view = node.reads().next().and_then(|input| node.operator.0.view(self.tensor(input), 0));
         let counts = |slot: &Slot| match (node.construct(), &view) {
             (Some(Construct::Graft), _) => slot.has_gradient(),
@@ -154,7 +162,7 @@ impl<'g> Levels<'g> {
         let operands = node.bindings().filter(|(slot, _)| slot.role().is_bound() && counts(slot));
         let operands = SmallVec::<[_; 8]>::from_iter(operands.map(|(slot, value)| (slot, value, self.levels[value])));
         let any = |test: fn(Level) -> bool| operands.iter().map(|(.., level)| *level).find(|&level| test(level));
-        // A statistic that is read as a total is one round later than it is as a micro-batch's own.
+        // The total of a statistic is known one round after the micro-batches have computed their own parts of it.
         let after = |level: Level| level.round() + usize::from(matches!(level, Level::Statistic { .. }));
         let round = operands.iter().map(|(.., level)| after(*level)).max().unwrap_or(0);
         let is_whole = |level| matches!(level, Level::Statistic { .. } | Level::Summary { .. });
@@ -189,7 +197,8 @@ impl<'g> Levels<'g> {
         node.outputs().for_each(|value| self.levels[value] = level);
     }
 
-    /// Sizes have samples along an axis that has the name or the size of theirs.
+    /// Sets the level of a value that holds only sizes. One of its axes counts samples if it has the name of a sample
+    /// axis, or takes its size from one.
     fn follow_sizes(&mut self, node: &Node, value: ValueId) {
         let Definition::Sizes(sizes) = &self.graph.values[value].definition else { return };
         let counts_samples = |(size, axis): (&SizeRef, &Extent)| match *size {
@@ -217,11 +226,12 @@ impl<'g> Levels<'g> {
             // Only the value of a graft has the output's axes.
             let agreed = first.filter(|_| node.construct().is_some() || courses.all(|other| other == first));
             self.levels[output] = match agreed {
-                Some(Course::At(axis)) => {
+                Some(SampleFlow::At(axis)) => {
                     self.axes.add(&self.tensor(output).axes()[axis]);
+                    self.spans[output] = self.span_in(node, with_samples[0], (index, output, axis));
                     Level::Each { axis, round }
                 }
-                Some(Course::Summed) => self.summed(node, with_samples[0].1, output, round),
+                Some(SampleFlow::Summed) => self.summed(node, with_samples[0].1, output, round),
                 None => Level::Mixed(node.id),
             };
         }
@@ -237,33 +247,50 @@ impl<'g> Levels<'g> {
         }
     }
 
-    /// `None` if the node mixes the samples along this axis of the operand.
+    /// How the samples of an operand lie within the axis of an output that they have come to.
+    fn span_in(
+        &self,
+        node: &Node,
+        (slot, value, from_axis): (&'static Slot, ValueId, usize),
+        (index, output, axis): (usize, ValueId, usize),
+    ) -> Option<Span> {
+        let (span, from, to) = (self.spans[value]?, self.tensor(value), self.tensor(output));
+        match node.operator.0.view(from, index) {
+            Some(View::Reshape) if slot.role() != Role::Size => {
+                span.reshaped(from, from_axis, to).filter(|&(found, _)| found == axis).map(|(_, span)| span)
+            }
+            _ => (from.axes()[from_axis].size() == to.axes()[axis].size()).then_some(span),
+        }
+    }
+
+    /// Where the samples along `axis` of an operand end up in one output. `None` if the node mixes them.
     fn course(
         &self,
         node: &Node,
         (slot, value, axis): (&'static Slot, ValueId, usize),
         (index, output_slot, output): (usize, &'static Slot, ValueId),
-    ) -> Option<Course> {
+    ) -> Option<SampleFlow> {
         let (from, to) = (self.tensor(value), self.tensor(output));
         let named = || to.axes().iter().position(|own| own.name().is_some() && own.name == from.axes()[axis].name);
         match node.operator.0.view(from, index) {
-            Some(_) if slot.role() == Role::Size => return Some(Course::At(axis)),
+            Some(_) if slot.role() == Role::Size => return Some(SampleFlow::At(axis)),
             // One sample that is made a scalar is its own sum.
-            Some(_) if to.rank() == 0 => return Some(Course::Summed),
+            Some(_) if to.rank() == 0 => return Some(SampleFlow::Summed),
             Some(View::Reshape) if from.by_axis() != to.by_axis() => {
                 let named = named().or(to.axes().iter().position(|own| self.axes.has(own)));
-                return named.or(viewed_axis(&View::Reshape, from, to, axis)).map(Course::At);
+                let divided = self.spans[value].and_then(|span| span.reshaped(from, axis, to)).map(|(axis, _)| axis);
+                return named.or(divided).or(viewed_axis(&View::Reshape, from, to, axis)).map(SampleFlow::At);
             }
-            Some(view) => return viewed_axis(&view, from, to, axis).map(Course::At),
+            Some(view) => return viewed_axis(&view, from, to, axis).map(SampleFlow::At),
             None => {}
         }
         let tied = || labelled(output_slot, to.rank(), label(slot, from.rank(), axis));
         match self.graph.mixing(node, slot, from, axis) {
-            Mixing::Apart | Mixing::Normalised | Mixing::Joined => tied().map(Course::At),
-            Mixing::ApartAt(position) => (position < to.rank()).then_some(Course::At(position)),
-            Mixing::Summed => Some(Course::Summed),
+            Mixing::Apart | Mixing::Normalised | Mixing::Joined => tied().map(SampleFlow::At),
+            Mixing::ApartAt(position) => (position < to.rank()).then_some(SampleFlow::At(position)),
+            Mixing::Summed => Some(SampleFlow::Summed),
             Mixing::Unknown => {
-                tied().or_else(named).map(Course::At).or(node.operator.0.reduction().map(|_| Course::Summed))
+                tied().or_else(named).map(SampleFlow::At).or(node.operator.0.reduction().map(|_| SampleFlow::Summed))
             }
             Mixing::Mixed => None,
         }
@@ -300,7 +327,8 @@ impl<'g> Levels<'g> {
         let (count, round) = (statistics.clone().count(), reads.iter().map(|(_, level)| level.round()).max()?);
         let first = form(statistics.next()?)?;
         let form = match (self.graph.linearity(node), &reads[..]) {
-            // A shared term is its own mean, but no sum of parts.
+            // Adding a shared term is fine for a mean, whose weights add up to 1. In a sum it would be counted once for
+            // each micro-batch.
             (Linearity::Sum, _) => {
                 let agree = statistics.all(|level| form(level).is_some_and(|other| self.are_alike(first, other)));
                 Some(first).filter(|_| agree && (first != Form::Sum || count == reads.len()))?

@@ -31,10 +31,12 @@ use crate::{Error, ErrorKind, Result};
 /// What the user has said about the batches of a session.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Batching {
-    /// The names of the axes that count samples. None, to have them worked out.
+    /// The names of the axes that count samples. If the list is empty, they are worked out from the graph.
     pub axes: Vec<&'static str>,
     /// The loss of a step is to be the plain mean of its micro-batches' losses.
     pub averages: bool,
+    /// Other ranks take part in each backward, so one cannot be left out where a micro-batch has no weight.
+    pub runs_empty: bool,
 }
 
 /// A graph's loss, and what it means for micro-batches.
@@ -43,7 +45,7 @@ pub(crate) struct Loss {
     pub combination: Combination,
     /// The operators that the samples pass through, and that do not say whether they keep them apart.
     pub doubts: Vec<Doubt>,
-    /// The axes that count samples, for a message.
+    /// The names of the axes that count samples, as text for an error message.
     pub axes: String,
     /// The values in which samples enter the graph.
     carriers: Vec<ValueId>,
@@ -52,15 +54,17 @@ pub(crate) struct Loss {
 pub(crate) enum Combination {
     Weighted(Form),
     Pooled(Pooling),
+    /// It is no loss, but an output with a row for each sample.
+    Rows,
     Impossible(Error),
 }
 
 /// How a statistic of the large batch follows from those of its micro-batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
-    /// They add.
+    /// The micro-batches' statistics are added.
     Sum,
-    /// They are averaged, each weighted by its denominator.
+    /// The micro-batches' statistics are averaged, each weighted by its denominator.
     Mean(Denominator),
 }
 
@@ -68,7 +72,8 @@ pub(crate) enum Form {
 pub(crate) enum Denominator {
     /// Each micro-batch counts the same.
     One,
-    /// The number of elements of the first value for each of the second.
+    /// The number of elements of the first value, divided by that of the second. For a plain mean, these are its input
+    /// and its output.
     Count(ValueId, ValueId),
     /// A scalar that the graph computes.
     Tensor(ValueId),
@@ -78,6 +83,11 @@ impl Form {
     /// The value that a pass must compute for the denominator to be known.
     pub fn divisor(self) -> Option<ValueId> {
         if let Self::Mean(Denominator::Tensor(value)) = self { Some(value) } else { None }
+    }
+
+    /// The values whose sizes a pass must know for the denominator to be known.
+    pub fn counted(self) -> Option<[ValueId; 2]> {
+        if let Self::Mean(Denominator::Count(all, each)) = self { Some([all, each]) } else { None }
     }
 
     /// What a micro-batch weighs.
@@ -92,15 +102,18 @@ impl Form {
 }
 
 impl Loss {
-    /// `is_opaque` tells the sources that stand for values which were computed from the batch in an unknown way.
+    /// Analyses the loss `value`. `is_opaque` says which sources stand for values that were computed from the batch in
+    /// an unknown way.
     pub fn of(graph: &GraphData, value: ValueId, batching: &Batching, is_opaque: &dyn Fn(usize) -> bool) -> Self {
         let analyse = |divides| Levels::of(graph, value, &batching.axes, is_opaque, divides);
-        let levels = analyse(true);
+        let levels = analyse(!batching.runs_empty);
         let axes = levels.axis_names();
         let combination = match levels.at(value) {
             _ if batching.averages => Combination::Weighted(Form::Mean(Denominator::One)),
             Level::Shared => Combination::Weighted(Form::Mean(Denominator::One)),
             Level::Statistic { form, round: 0 } => Combination::Weighted(form),
+            Level::Each { axis: 0, round: 0 } => Combination::Rows,
+            Level::Each { .. } => Combination::Impossible(no_large_batch("it has no row for each sample")),
             Level::Mixed(node) => Combination::Impossible(mixes_samples(&graph.nodes[node], &axes)),
             // A micro-batch's own quotient is NaN if its divisor is 0, so the dividend and the divisor are pooled.
             _ => Combination::Pooled(analyse(false).pooling(value)),
@@ -118,7 +131,7 @@ impl Loss {
         match &self.combination {
             Combination::Weighted(form) => Vec::from_iter(form.divisor()),
             Combination::Pooled(pooling) => pooling.outputs(0),
-            Combination::Impossible(_) => Vec::new(),
+            Combination::Rows | Combination::Impossible(_) => Vec::new(),
         }
     }
 
@@ -149,7 +162,7 @@ impl Loss {
             (Combination::Impossible(error), _) | (_, Combination::Impossible(error)) => return Err(error.clone()),
             (Combination::Weighted(own), Combination::Weighted(first)) => (*own == Form::Sum) == (*first == Form::Sum),
             (Combination::Pooled(own), Combination::Pooled(first)) => own.is_like(first),
-            _ => false,
+            (own, first) => matches!((own, first), (Combination::Rows, Combination::Rows)),
         };
         if fits {
             Ok(())

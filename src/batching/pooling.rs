@@ -1,4 +1,5 @@
-//! The graph in which a micro-batch computes its part of the gradient of the large batch's loss.
+//! The graph in which a micro-batch computes its part of the gradient of the large batch's loss. A loss is *pooled* if
+//! it needs the totals of its statistics (its sums and means over the samples) from all micro-batches.
 //!
 //! Let the loss be `F(S, w)`, where each statistic `S` is the sum over `M` micro-batches of a factor `f` times their own
 //! `s`. The factor is 1 for a sum, and the micro-batch's share of the denominator for a mean. The gradient is then
@@ -16,7 +17,7 @@ use crate::task::{ElementType, TensorType};
 /// The statistics of a loss whose totals are needed, and the nodes that need them.
 pub(crate) struct Pooling {
     pub(super) statistics: Vec<Statistic>,
-    /// By node.
+    /// For each node, whether it reads the totals of statistics instead of the micro-batch's own.
     pub(super) needs_totals: Vec<bool>,
 }
 
@@ -28,7 +29,8 @@ pub(super) struct Statistic {
     pub is_learned: bool,
 }
 
-/// A graph with the values of another. After that one's sources it has two inputs for each statistic: the total, and `M f`.
+/// The pooled graph. It keeps the values of the original, and after the original sources it has two more inputs for
+/// each statistic: the total, and the factor `M f` that the module's comment describes.
 pub(crate) struct Pooled {
     pub rewrite: Rewrite,
     pub loss: ValueId,
@@ -70,7 +72,7 @@ impl Pooling {
 }
 
 impl Statistic {
-    /// Adds what stands for the statistic, which `node` has just computed.
+    /// Adds the nodes that turn the statistic, which `node` has just computed, into its total, and returns that value.
     fn total(&self, rewrite: &mut Rewrite, node: &Node, [mut total, factor]: [ValueId; 2]) -> Result<ValueId> {
         let element = rewrite.graph.values[self.value].largest.element();
         if self.is_learned {

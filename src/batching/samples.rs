@@ -52,6 +52,32 @@ impl<'g> SampleAxes<'g> {
     }
 }
 
+/// Where the samples lie within an axis that others may have been merged into: there are `count`, `step` positions apart.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    count: usize,
+    step: usize,
+}
+
+impl Span {
+    pub fn whole(axis: &Extent) -> Self {
+        Self { count: axis.size(), step: 1 }
+    }
+
+    /// The axis that holds all the samples after a reshape, and their span in it. `None` if no single axis does, or if
+    /// there is only one sample, whose axis cannot be told from the sizes.
+    pub fn reshaped(self, from: &TensorType, axis: usize, to: &TensorType) -> Option<(usize, Self)> {
+        let stride = |tensor: &TensorType, axis: usize| tensor.by_axis()[axis + 1..].iter().product::<usize>();
+        let step = self.step * stride(from, axis);
+        let holds = |&own: &usize| {
+            let (stride, size) = (stride(to, own), to.axes()[own].size());
+            step.is_multiple_of(stride) && (stride * size).is_multiple_of(step * self.count)
+        };
+        let found = (0..to.rank()).find(holds).filter(|_| self.count > 1 && from.count() > 0)?;
+        Some((found, Self { step: step / stride(to, found), ..self }))
+    }
+}
+
 fn distinct<'g>(names: impl Iterator<Item = &'g str>) -> Vec<&'g str> {
     names.filter(|name| !name.is_empty()).fold(Vec::new(), |mut seen, name| {
         seen.extend((!seen.contains(&name)).then_some(name));

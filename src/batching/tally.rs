@@ -14,7 +14,7 @@ pub(crate) struct Share {
 }
 
 impl Share {
-    /// That of each micro-batch, if they all count the same.
+    /// The share of each micro-batch when they all count the same.
     pub const EQUAL: Self = Self { weight: 1.0, adds: false, is_count: false };
 }
 
@@ -36,7 +36,8 @@ impl Tally {
     /// Counts a micro-batch, and returns the seed of its backward. One without a weight needs none.
     pub fn add(&mut self, loss: f32, share: Share) -> Option<f32> {
         (self.batches, self.latest) = (self.batches + 1, Some(share));
-        // The mean of no samples is 0 or NaN. An infinity is something over nothing, which must not pass unseen.
+        // The loss of a micro-batch without weight is 0 or NaN, and is ignored. An infinity, though, means that a
+        // nonzero sum was divided by zero, so it is kept and makes the step fail.
         if share.weight == 0.0 {
             self.sums[0] += if loss.is_infinite() { loss.into() } else { 0.0 };
             return None;
@@ -49,7 +50,7 @@ impl Tally {
         Some((share.weight / self.unit) as f32)
     }
 
-    /// Has the seeds be the weights over `unit`, which all ranks that share a batch must have in common.
+    /// Sets the weight that is seeded with 1. All ranks that share a batch must use the same `unit`.
     pub fn set_unit(&mut self, unit: f64) {
         self.unit = if unit == 0.0 { 1.0 } else { unit };
     }
@@ -57,6 +58,18 @@ impl Tally {
     /// Makes this the tally of all ranks, given a `sum` over them.
     pub fn merge(&mut self, sum: impl FnOnce(&mut [f64]) -> Result<()>) -> Result<()> {
         sum(&mut self.sums)
+    }
+
+    /// Makes this the tally that `broadcast` sends, which is that of the stage with the loss.
+    pub fn share(&mut self, broadcast: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let Share { weight, adds, is_count } = self.latest.unwrap_or(Share::EQUAL);
+        let [first, second, third] = self.sums;
+        let mut all = [self.batches as f64, self.unit, first, second, third, weight, adds.into(), is_count.into()];
+        broadcast(bytemuck::cast_slice_mut(&mut all))?;
+        let [batches, unit, sums @ .., weight, adds, is_count] = all;
+        let latest = Some(Share { weight, adds: adds != 0.0, is_count: is_count != 0.0 });
+        *self = Self { batches: batches as u64, unit, sums, latest };
+        Ok(())
     }
 
     /// Whether any micro-batch so far has a weight.
@@ -78,12 +91,12 @@ impl Tally {
         (self.sums[0] / self.divisor()) as f32
     }
 
-    /// Fails unless that is finite.
+    /// Fails unless the combined loss is finite.
     pub fn check_loss(&self) -> Result<()> {
         if self.loss().is_finite() { Ok(()) } else { Err(Error::non_finite_loss(self.loss())) }
     }
 
-    /// The denominator of that loss, if it is a mean over samples or has none of them.
+    /// The denominator of the combined loss, if that is a mean over samples or the step has no samples.
     pub fn denominator(&self) -> Option<f64> {
         self.latest.filter(|share| share.is_count || !self.has_samples()).map(|_| self.sums[1])
     }

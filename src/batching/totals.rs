@@ -4,10 +4,10 @@ use super::pooling::Pooling;
 use super::{Form, Results, no_large_batch};
 use crate::Result;
 
-/// It keeps its memory from step to step.
+/// The running totals of a pooled loss's statistics. The memory is reused from step to step.
 #[derive(Clone, Default)]
 pub(crate) struct Totals {
-    /// By statistic.
+    /// One total for each statistic of the pooling, in the same order.
     all: Vec<Total>,
 }
 
@@ -15,7 +15,7 @@ pub(crate) struct Totals {
 struct Total {
     /// `Σ d s` for each element, and after them `Σ d`, where `d` is a micro-batch's denominator. Empty before the first.
     sums: Vec<f64>,
-    /// `d`, by micro-batch.
+    /// The denominator `d` of each micro-batch.
     weights: Vec<f64>,
     /// The two inputs of the pooled graph.
     inputs: [Vec<f32>; 2],

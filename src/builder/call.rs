@@ -120,7 +120,7 @@ impl<'g> Call<'g> {
 
     pub(super) fn bind_at(&mut self, slot: usize, tensor: AnyTensor<'g>) {
         if !std::ptr::eq(tensor.graph, self.graph) {
-            // Either graph may be the one that is built.
+            // The error is recorded in both builders, since the user may call `build()` on either.
             for graph in [self.graph, tensor.graph] {
                 let name = self.operator.signature().slots()[slot].name();
                 let message = format!("`{name}` is a tensor from another graph: use one `GraphBuilder` for both");

@@ -76,7 +76,7 @@ pub struct Change<'g, O: Typed> {
     pub slot: &'static str,
     /// The operands.
     pub t: Slots<'g, O>,
-    /// The same, but with how fast it changes in that slot.
+    /// The operands again, except that the changing slot holds its rate of change (its tangent) instead of its value.
     pub dt: Slots<'g, O>,
     /// The outputs.
     pub y: Results<'g, O>,
@@ -98,7 +98,7 @@ pub trait Typed: Operator {
 }
 
 /// A builder with a stand-in for each tensor of one node, in which a definition or a derivative is recorded.
-pub(crate) struct Site {
+pub(crate) struct NodeBuilder {
     pub builder: GraphBuilder,
     pub slots: graph::Slots,
     pub mode: Mode,
@@ -110,7 +110,7 @@ pub(crate) struct Site {
 
 /// The stand-ins of a node, by the position of their slots.
 #[derive(Clone, Copy)]
-pub struct Handles<'g>(&'g Site, &'g graph::Slots);
+pub struct Handles<'g>(&'g NodeBuilder, &'g graph::Slots);
 
 #[allow(missing_docs)]
 impl<'g> Handles<'g> {
@@ -182,9 +182,9 @@ impl<'g, H: Handle<'g>> Handle<'g> for Vec<H> {
     }
 }
 
-/// Keeps in a [`Site`] what `body` records there.
+/// Runs `body` on the stand-ins of a [`NodeBuilder`], and stores the tensors that it returns as the site's results.
 fn record(site: &mut dyn Any, body: &dyn for<'g> Fn(Handles<'g>) -> Vec<Vec<AnyTensor<'g>>>) {
-    let site: &mut Site = site.downcast_mut().expect("a meaning is called with a site");
+    let site: &mut NodeBuilder = site.downcast_mut().expect("a meaning is called with a site");
     let own = |tensor: AnyTensor<'_>| tensor.value.filter(|_| std::ptr::eq(tensor.graph, &site.builder));
     let results = body(Handles(site, &site.slots)).into_iter().map(|slot| slot.into_iter().map(own).collect());
     site.results = results.collect();

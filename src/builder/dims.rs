@@ -21,7 +21,7 @@ pub(crate) enum Size {
         variable: &'static str,
         max: usize,
     },
-    /// That of a variable axis of a tensor.
+    /// The same size as a variable axis of a tensor.
     Of {
         graph: u64,
         value: ValueId,
@@ -66,7 +66,7 @@ impl<A: Axis> fmt::Debug for Dim<A> {
     }
 }
 
-/// A [`Dim`] whose axis is a value.
+/// A [`Dim`] whose axis is named at run time, and not by a type.
 #[derive(Clone, Debug)]
 pub struct AnyDim {
     pub(crate) name: Cow<'static, str>,
@@ -80,6 +80,11 @@ impl AnyDim {
             Size::Fixed(size) => Some(size),
             _ => None,
         }
+    }
+
+    /// The same size, for an axis without a name.
+    pub(crate) fn unnamed(self) -> Self {
+        Self { name: Cow::Borrowed(""), ..self }
     }
 }
 
@@ -170,7 +175,7 @@ impl AnyDims {
     }
 }
 
-/// The same, for a checked call that knows them to be those of the axes `S`.
+/// Sizes that a layer has put together and knows to have the axes `S`, so that they can go to a type-checked call.
 pub(crate) struct DimsOf<S>(Vec<AnyDim>, PhantomData<S>);
 
 impl<S> DimsOf<S> {

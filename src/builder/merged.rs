@@ -16,7 +16,7 @@ use crate::task::{TensorType, View};
 /// An axis of a value, by its position.
 type ValueAxis = (ValueId, usize);
 
-/// The strides from that of an axis up to that of the next axis outside it.
+/// An axis as a digit of the row-major position: `low` is its stride, and `high` is its stride times its size.
 #[derive(Clone, Copy, PartialEq)]
 struct Digit {
     low: usize,
@@ -39,7 +39,7 @@ impl Digit {
         (low < high && high.is_multiple_of(low) && self.contains(part) && other.contains(part)).then_some(part)
     }
 
-    /// The same digit, where what has the stride `from` gets the stride `to`.
+    /// The digit with both of its strides multiplied by `to / from`.
     fn rescaled(self, from: usize, to: usize) -> Self {
         Self { low: self.low / from * to, high: self.high / from * to }
     }
@@ -123,7 +123,7 @@ fn reshaped(graph: &GraphData, node: &Node) -> Option<ValueId> {
     (matches!(node.operator.0.view(from, 0), Some(View::Reshape)) && from.by_axis() != to.by_axis()).then_some(x)
 }
 
-/// The axes of a node's operands whose positions are those of an axis of its result.
+/// The axes of a node's operands that the node passes on, position for position, to this axis of its result.
 fn handed_on(graph: &GraphData, node: &Node, (value, axis): ValueAxis) -> Vec<ValueAxis> {
     let tensor = |value: ValueId| &graph.values[value].largest;
     let own = &tensor(value).axes()[axis];
@@ -149,7 +149,7 @@ fn handed_on(graph: &GraphData, node: &Node, (value, axis): ValueAxis) -> Vec<Va
     earlier
 }
 
-/// A name that stands among both the `old` digits and the `new` ones, for different things.
+/// Finds an axis name that occurs in both `old` and `new`, but for digits that do not correspond.
 fn scrambled<'a>(old: &[(&'a str, Digit)], new: &[(&str, Digit)]) -> Option<&'a str> {
     old.iter().map(|&(name, _)| name).filter(|name| !name.is_empty()).find(|&name| {
         let of_name =
@@ -165,7 +165,8 @@ fn scrambled<'a>(old: &[(&'a str, Digit)], new: &[(&str, Digit)]) -> Option<&'a 
 }
 
 impl AnyTensor<'_> {
-    /// This result of the reshape `method` of `x`, unless it scrambles a named axis, which is recorded as a mistake.
+    /// Checks `self`, which is the result of reshaping `x` by the method named `method`. If the reshape scrambles a
+    /// named axis, this records a mistake and returns a poisoned tensor. Otherwise it returns `self`.
     #[track_caller]
     pub(crate) fn unless_scrambled(self, x: Self, method: &str) -> Self {
         let Some((from, to)) = x.value.zip(self.value) else { return self };

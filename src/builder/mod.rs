@@ -8,8 +8,12 @@ pub(crate) mod call;
 pub(crate) mod copying;
 pub(crate) mod define;
 pub(crate) mod dims;
+#[cfg(feature = "onnx")]
+mod importing;
 mod lints;
 mod merged;
+mod nested;
+pub(crate) mod rename;
 mod sources;
 pub(crate) mod tensor;
 
@@ -23,6 +27,7 @@ use std::sync::Arc;
 pub use call::{Call, CallResults};
 pub use define::{Change, Define, Derive, Results, Slots};
 pub use dims::{Dim, Dims};
+pub use nested::{GraphCall, GraphResults};
 pub use tensor::{AnyTensor, State, Tensor};
 
 use crate::error::{Origin, users_line};
@@ -31,15 +36,16 @@ use crate::graph::{GraphData, Marks, ValueId};
 use crate::{Error, ErrorKind, Graph, Result};
 
 /// Collects a model. Tensors borrow it, and [`build`](Self::build) turns it into a [`Graph`].
-pub struct GraphBuilder(RefCell<Building>, Option<Box<dyn Tracing>>);
+pub struct GraphBuilder(RefCell<BuilderState>, Option<Box<dyn Tracing>>);
 
-/// What runs a graph while it is being built.
+/// The builder's link to a traced session, which runs the graph while it is still being built.
 pub(crate) trait Tracing: Any + Send {
     /// A scope has ended, in which these values were made.
     fn end_scope(&self, values: Range<ValueId>);
 }
 
-struct Building {
+/// What a builder holds while a graph is being built.
+struct BuilderState {
     draft: Draft,
     errors: Vec<(Option<&'static Location<'static>>, Error)>,
     context: Context,
@@ -47,12 +53,13 @@ struct Building {
     blocks: usize,
     /// The penalties that no loss has collected yet.
     penalties: Vec<(Origin, Option<ValueId>)>,
-    /// The values before this one belong to earlier micro-batches of a trace, which declare the same weights.
+    /// The first value of the current micro-batch of a trace. A weight or state that an earlier micro-batch declared
+    /// may be declared again, which gives the same value.
     first_value: ValueId,
     merges: merged::Merges,
 }
 
-impl Building {
+impl BuilderState {
     fn new() -> Self {
         let (errors, context, penalties, merges) = Default::default();
         Self { draft: Draft::new(), errors, context, blocks: 0, penalties, first_value: 0, merges }
@@ -67,17 +74,18 @@ struct Context {
     marks: Marks,
     /// The lints that are allowed, a bit for each.
     allowed: u64,
-    /// The user's line that has called a model or a scope. It stands for the library's lines inside.
+    /// The line of user code that called a model or opened a scope. Nodes that the library adds inside that call are
+    /// attributed to this line.
     caller: Option<&'static Location<'static>>,
 }
 
 /// Restores the builder's context when it is dropped.
-pub(crate) struct Entered<'g> {
+pub(crate) struct ContextGuard<'g> {
     graph: &'g GraphBuilder,
     outer: Context,
 }
 
-impl Drop for Entered<'_> {
+impl Drop for ContextGuard<'_> {
     fn drop(&mut self) {
         self.graph.0.borrow_mut().context = std::mem::take(&mut self.outer);
     }
@@ -86,20 +94,20 @@ impl Drop for Entered<'_> {
 impl GraphBuilder {
     /// An empty graph.
     pub fn new() -> Self {
-        Self(RefCell::new(Building::new()), None)
+        Self(RefCell::new(BuilderState::new()), None)
     }
 
     /// Finishes the graph, or reports each mistake in it with the line that made it.
     pub fn build(self) -> Result<Graph> {
         self.check_penalties();
-        let Building { draft, errors, .. } = self.0.into_inner();
+        let BuilderState { draft, errors, .. } = self.0.into_inner();
         Error::gather(errors.into_iter().map(|(_, error)| error))?;
         check_rules(&draft.graph)?;
         Ok(draft.finish())
     }
 
-    /// Runs `body` with `name.` before the name of everything that it declares. In a trace, the values that reads have kept
-    /// inside it are released when it ends.
+    /// Runs `body` with `name.` before the name of everything that it declares. In a traced session, reading a tensor
+    /// caches the values that were computed for it. Those made inside the scope are released when the scope ends.
     #[track_caller]
     pub fn scope<R>(&self, name: impl AsRef<str>, body: impl FnOnce() -> R) -> R {
         let count = || self.0.borrow().draft.graph.values.len();
@@ -172,7 +180,7 @@ impl GraphBuilder {
     }
 
     pub(crate) fn traced(tracing: Box<dyn Tracing>) -> Self {
-        Self(RefCell::new(Building::new()), Some(tracing))
+        Self(RefCell::new(BuilderState::new()), Some(tracing))
     }
 
     pub(crate) fn tracing(&self) -> Option<&dyn Tracing> {
@@ -181,14 +189,15 @@ impl GraphBuilder {
 
     /// Forgets all that has been recorded, and makes room for about as much.
     pub(crate) fn clear(&mut self) {
-        let old = std::mem::replace(self.0.get_mut(), Building::new()).draft.graph;
+        let old = std::mem::replace(self.0.get_mut(), BuilderState::new()).draft.graph;
         let new = &mut self.0.get_mut().draft.graph;
         new.sources.reserve(old.sources.len());
         new.values.reserve(old.values.len());
         new.nodes.reserve(old.nodes.len());
     }
 
-    /// Has what follows declare weights, draw random numbers and mark blocks as if it came first.
+    /// Starts another micro-batch of a trace. What is recorded next may declare the same weights again, and its random
+    /// nodes and recomputed blocks are numbered from 0 again.
     pub(crate) fn start_over(&self) {
         let building = &mut *self.0.borrow_mut();
         (building.first_value, building.blocks) = (building.draft.graph.values.len(), 0);
@@ -213,30 +222,30 @@ impl GraphBuilder {
 
     /// [`scope`](Self::scope) without a closure, through which `#[track_caller]` would not reach.
     #[track_caller]
-    pub(crate) fn enter(&self, name: &str) -> Entered<'_> {
+    pub(crate) fn enter(&self, name: &str) -> ContextGuard<'_> {
         let (scope, entered) = (self.scoped(name).into(), self.for_caller());
         self.0.borrow_mut().context.scope = scope;
         entered
     }
 
-    /// Gives the caller's line to all that the library builds from here on, in closures too.
+    /// Attributes all that the library builds, in closures too, to the caller's line, until the guard is dropped.
     #[track_caller]
-    pub(crate) fn for_caller(&self) -> Entered<'_> {
+    pub(crate) fn for_caller(&self) -> ContextGuard<'_> {
         let line = users_line();
         self.change(|building| building.context.caller = line.or(building.context.caller))
     }
 
-    /// Runs `body`, whose nodes other ranks take part in.
+    /// Runs `body`, and marks the nodes that it adds as communicating with other ranks.
     pub(crate) fn collectively<R>(&self, body: impl FnOnce() -> R) -> R {
         let _entered = self.change(|building| building.context.marks.is_collective = true);
         body()
     }
 
-    fn change(&self, change: impl FnOnce(&mut Building)) -> Entered<'_> {
+    fn change(&self, change: impl FnOnce(&mut BuilderState)) -> ContextGuard<'_> {
         let mut building = self.0.borrow_mut();
         let outer = building.context.clone();
         change(&mut building);
-        Entered { graph: self, outer }
+        ContextGuard { graph: self, outer }
     }
 
     fn scoped(&self, name: &str) -> String {
@@ -261,7 +270,8 @@ impl GraphBuilder {
         self.record(origin, result)
     }
 
-    /// Keeps the first error of each place, so that a mistake in a loop is reported once.
+    /// Returns the value in `result`, or records its error and returns `None`. Only the first error of each source
+    /// location is kept, so that a mistake in a loop is reported once.
     fn record<T>(&self, origin: Origin, result: Result<T>) -> Option<T> {
         let errors = &mut self.0.borrow_mut().errors;
         let is_new = |errors: &[_]| !errors.iter().any(|(location, _): &(_, Error)| *location == origin.location);

@@ -5,7 +5,7 @@ use super::{AnyTensor, Dims, GraphBuilder, State, Tensor};
 use crate::axis::AnyShape;
 use crate::error::{bail, ensure, listed};
 use crate::graph::keys::Key;
-use crate::graph::{Definition, Literal, Source, SourceKind};
+use crate::graph::{Definition, Literal, SizeRef, Source, SourceKind};
 use crate::{Element, ElementType, Init, Input};
 
 impl GraphBuilder {
@@ -90,18 +90,46 @@ impl GraphBuilder {
             .expect("there are always more")
     }
 
-    /// An input whose element type is a value.
+    /// Declares an input whose element type is known only at run time.
     pub(crate) fn any_input(&self, name: &str, element: ElementType, sizes: &[usize]) -> AnyTensor<'_> {
         self.source(name, SourceKind::Input, element, sizes.list())
     }
 
-    /// A state whose element type is a value.
+    /// Like `any_input`, but ignores the current scope. Each axis is given as its name, its size, and the name of its
+    /// variable if it has one. For a variable axis, the size is the limit.
+    pub(crate) fn stated_input(
+        &self,
+        name: &str,
+        element: ElementType,
+        axes: impl IntoIterator<Item = (String, usize, Option<String>)>,
+    ) -> AnyTensor<'_> {
+        let origin = self.origin();
+        let value = self.attempt(origin.clone(), |draft| {
+            let axes = axes.into_iter().map(|(axis, size, variable)| {
+                Ok((
+                    axis.into(),
+                    variable.map_or(Ok(SizeRef::Fixed(size)), |variable| draft.variable(&variable, size))?,
+                ))
+            });
+            let axes = axes.collect::<crate::Result<_>>()?;
+            draft.add_source(name.to_owned(), SourceKind::Input, element, axes, origin)
+        });
+        AnyTensor { graph: self, value }
+    }
+
+    /// Declares a state whose element type is known only at run time.
     pub(crate) fn any_state(&self, name: &str, element: ElementType, sizes: &[usize], init: Init) -> AnyTensor<'_> {
         self.source(name, SourceKind::State(init), element, sizes.list())
     }
 
     #[track_caller]
-    fn source(&self, name: &str, kind: SourceKind, element: ElementType, dims: Vec<AnyDim>) -> AnyTensor<'_> {
+    pub(super) fn source(
+        &self,
+        name: &str,
+        kind: SourceKind,
+        element: ElementType,
+        dims: Vec<AnyDim>,
+    ) -> AnyTensor<'_> {
         let name = if matches!(kind, SourceKind::Constant(_)) { String::new() } else { self.scoped(name) };
         let (origin, shared, earlier) = (self.origin(), self.0.borrow().context.shared, self.0.borrow().first_value);
         let value = self.attempt(origin.clone(), |draft| {

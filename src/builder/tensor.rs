@@ -56,7 +56,7 @@ impl<'g> AnyTensor<'g> {
         self.value
     }
 
-    /// The names of the weights that a gradient flows to from it. After a mistake, those of all.
+    /// The names of the weights that get a gradient from this tensor. For a poisoned tensor, the names of all weights.
     pub(crate) fn weights_reached(self) -> Vec<String> {
         let graph = &self.graph.0.borrow().draft.graph;
         let reached = graph.reaching(self.value.as_slice());
@@ -77,6 +77,12 @@ impl<'g> AnyTensor<'g> {
             false => Size::Fixed(axis.size),
         };
         AnyDim { name: axis.name.clone(), size }
+    }
+
+    /// [`dim_at`](Self::dim_at) for an axis that is known to vary, though it may be the same at all sizes that were tried.
+    pub(crate) fn variable_dim_at(self, axis: usize) -> AnyDim {
+        let size = self.value.map_or(Size::Poisoned, |value| Size::Of { graph: self.graph.id(), value, axis });
+        AnyDim { size, ..self.dim_at(axis) }
     }
 
     /// The name and size of each axis.
@@ -170,7 +176,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         self.graph().scope(name, || block(self))
     }
 
-    /// The caller vouches for the axes and the element type.
+    /// Gives `tensor` a static type without checking it. The caller must know that the axes and the element type match.
     pub(crate) fn assume(tensor: AnyTensor<'g>) -> Self {
         Self(tensor, PhantomData)
     }

@@ -1,7 +1,7 @@
 //! The check that a debug build makes of a user's kernel at its first use, on the operands of that use.
 //!
-//! Nobody has asked for it, so it reports only what is certain. It passes whatever keeps the operator from running alone,
-//! since the real run comes next and reports that better.
+//! Nobody has asked for this check, so it reports only what is certain. If anything keeps the operator from running
+//! alone, the check passes, since the real run comes next and reports that better.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ const CORNER: usize = 1024;
 fn check(first_use: &FirstUse<'_>) -> Result<()> {
     let FirstUse { node, mode, operands, .. } = first_use;
     let checker = Checker { is_lenient: true, ..Checker::new().mode(*mode).tolerance(TOLERANCE) };
-    // A loop goes wrong at the sizes that it really has, so the duties are tested at those.
+    // A kernel's loops may go wrong only at its real sizes, so `audit` runs on the whole operands.
     let checked = alone(first_use, operands, |graph, start| audit(&checker, first_use, graph, start)).and_then(|_| {
         if node.operator.0.has_surrogate_gradient() || !operands.iter().any(is_moved) {
             return Ok(());
@@ -111,7 +111,8 @@ fn compare(checker: &Checker, first_use: &FirstUse<'_>, graph: &Graph, start: &S
         let has_slope = |&at: &usize| subject.values[at].is_finite() && subject.gradient[at].is_finite();
         let positions = Vec::from_iter(checker.sample(&subject.name, subject.values.len()).filter(has_slope));
         let Some(&first) = positions.first() else { continue };
-        // A kernel with a random generator of its own gives other results on each run, which is no slope.
+        // A kernel with a random generator of its own gives other results on each run, which would be mistaken for a
+        // slope.
         let (value, mut repeats) = (subject.values[first], true);
         for _ in 0..2 {
             repeats &= probe.change(&mut subject, first, value).is_ok_and(|change| change.amount == 0.0);

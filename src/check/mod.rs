@@ -65,7 +65,8 @@ pub struct Checker {
     samples: usize,
     tolerance: Option<f32>,
     weights: Weights,
-    /// Nobody has asked for the check or chosen its values, so whatever is in doubt passes.
+    /// Set for the automatic check at a kernel's first use. Nobody has asked for that or chosen its values, so whatever
+    /// is in doubt passes.
     is_lenient: bool,
 }
 
@@ -227,10 +228,12 @@ impl Checker {
         Ok(undecided)
     }
 
-    /// Looks for a fault in the `undecided` elements with the result of every layer as an output, and counts them.
+    /// Checks the `undecided` elements again, with the result of every layer as an output, and adds them to the
+    /// `coverage`.
     ///
-    /// One that agrees here stays undecided, since the nearest layers outweigh the rest of its way to the real outputs.
-    /// Only a gradient of 0 can be settled, by seeing that the element's effect ends on that way.
+    /// A wrong gradient found here is an error. An element that agrees here stays undecided, since the nearest layers
+    /// outweigh the rest of its way to the real outputs. Only a gradient of 0 can be confirmed, by seeing that the
+    /// element's effect ends on that way.
     fn look_closer(&self, mut probe: Probe<'_, '_>, undecided: &[Undecided], coverage: &mut Coverage) -> Result<()> {
         let subjects = probe.subjects()?;
         let overall = largest_gradient(&subjects);
@@ -254,7 +257,7 @@ impl Checker {
         Ok(())
     }
 
-    /// Those of `positions` that are undecided. One whose gradient is wrong is an error.
+    /// Checks the elements at `positions`, and returns those that are undecided. A wrong gradient is an error.
     fn undecided(
         &self,
         probe: &mut Probe<'_, '_>,
@@ -303,7 +306,8 @@ impl Checker {
         Ok(undecided)
     }
 
-    /// `typical` is the size of the gradients in the same tensor, and `overall` that in the tensor with the largest.
+    /// The margins for a gradient that backward has `claimed`. `typical` is the root mean square of the gradients in
+    /// the same tensor, and `overall` is the largest such figure of any tensor.
     fn margins(&self, claimed: f64, typical: f64, overall: f64) -> Margins {
         // A gradient far smaller than its neighbours may be a sum of terms that cancel, with their rounding errors. That
         // keeps it from being called wrong. To be called right, it must be measured well enough to tell its sign.
@@ -315,7 +319,8 @@ impl Checker {
         Margins { agreement, resolution, refutation, at_every_step: self.is_lenient }
     }
 
-    /// The first and the last position, where loops go wrong most often, and one from each stretch between them.
+    /// The positions to check among `count` elements: the first and the last, where loops go wrong most often, and a
+    /// random one from each stretch between them.
     fn sample(&self, name: &str, count: usize) -> impl Iterator<Item = usize> + use<> {
         let (stream, samples) = (Stream::new(self.seed).named("samples").named(name), self.samples.min(count));
         (0..samples).map(move |index| match index {
@@ -339,7 +344,7 @@ fn largest_gradient(subjects: &[Subject]) -> f64 {
     subjects.iter().map(|subject| root_mean_square(&subject.gradient)).fold(0.0, f64::max)
 }
 
-/// Of the finite values.
+/// The root mean square of `values`, with those that are not finite counted as 0.
 fn root_mean_square(values: &[f32]) -> f64 {
     let squares = values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2));
     (squares.sum::<f64>() / values.len().max(1) as f64).sqrt()

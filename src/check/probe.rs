@@ -1,4 +1,5 @@
-//! A graph as one scalar function: the sum of its outputs, each element times a random seed.
+//! Treats a graph as one scalar function, whose slopes can be measured. The scalar is the sum of all elements of the
+//! outputs, each times a random number, its *seed*. The seeds are also the outputs' gradients in backward.
 
 use half::{bf16, f16};
 use slotgrad_kernels::random::Stream;
@@ -21,9 +22,11 @@ pub(super) struct Probe<'a, 'f> {
     feed: &'a Feed<'f>,
     start: &'a Start<'a>,
     pub device: &'a Device,
-    /// Runs forward and backward once, with each kernel tested against its duties.
+    /// The session that computes the gradients. It also tests that each kernel writes all of its outputs, and adds to a
+    /// gradient where it should.
     audited: Session<Gradient>,
-    /// Never completes a step, so its states stay as they are and its random draws repeat.
+    /// The session that runs forward for the finite differences. It never completes a step, so its states stay as they
+    /// are and its random draws repeat.
     repeated: Session<Gradient>,
     outputs: Vec<Seeded>,
 }
@@ -43,14 +46,15 @@ pub(super) struct Subject {
     pub sizes: Vec<usize>,
     pub values: Vec<f32>,
     pub gradient: Vec<f32>,
-    /// The operators and slots in which it stands.
+    /// The operators and slots that read it, as text for an error.
     pub readers: String,
     /// For an input, its position in the feed.
     entry: Option<usize>,
 }
 
 impl<'a, 'f> Probe<'a, 'f> {
-    /// The outputs from `first_tap` on are not the user's, and their elements that are not finite are left out.
+    /// The outputs from `first_tap` on are *taps*: results of layers, which the checker has added to the user's
+    /// outputs. Their elements that are not finite are left out.
     pub fn new(
         checker: &'a Checker,
         graph: &'a Graph,
@@ -74,7 +78,7 @@ impl<'a, 'f> Probe<'a, 'f> {
                 let place = Layout::row_major(&sizes).coordinates(position);
                 bail!(NonFinite, "the output `{name}{place:?}` is NaN: check at values for which it is defined");
             }
-            // Away from 0, so that every element counts.
+            // The seeds keep away from 0, so that every element counts.
             let stream = Stream::new(checker.seed).named("seeds").named(name);
             let seed = |(position, value): (u64, &f32)| {
                 let drawn = stream.uniform(position) - 0.5;
@@ -204,8 +208,8 @@ impl<'a, 'f> Probe<'a, 'f> {
     }
 
     /// Whether the effect of one element of `subject` ends before the user's outputs, as at a dead ReLU, rather than
-    /// fading below their rounding. Each layer then moves clearly or not at all. Where there is only one layer, a
-    /// vast step must not move it either.
+    /// fading below their rounding. That is taken to be so if moving the element changes none of those outputs, and
+    /// changes each tap clearly or not at all. If there are no taps, a vast step must change nothing either.
     pub fn is_unused(&mut self, subject: &mut Subject, position: usize) -> Result<bool> {
         let finite = self.outputs.iter().flat_map(|output| &output.values).filter(|value| value.is_finite());
         let clear = 64.0 * f32::EPSILON * finite.fold(0.0, |largest, value| value.abs().max(largest));

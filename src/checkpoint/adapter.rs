@@ -64,7 +64,7 @@ impl Lora {
                 ),
             }
         }
-        // Its scale is then `alpha / sqrt(rank)`.
+        // With `use_rslora`, the adapter's scale is `alpha / sqrt(rank)`.
         lora.alpha *= if config["use_rslora"] == true { (rank as f32).sqrt() } else { 1.0 };
         Ok(lora)
     }
@@ -104,6 +104,8 @@ impl Adaptation {
         let (device, rank) = (Device::cpu()?, self.lora.rank);
         let merged = |layer: &String| {
             let [name, first, second] = ["", ".lora_A", ".lora_B"].map(|part| format!("{layer}{part}.weight"));
+            // An imported matrix can have any name.
+            let name = if self.base.weights().any(|(own, _)| own == name) { name } else { layer.clone() };
             let (mut values, first, second) = (weights.get(&name)?, weights.get(&first)?, weights.get(&second)?);
             let product =
                 Matmul { alpha: self.lora.scale(), ..Matmul::new(second.len() / rank, rank, first.len() / rank) };

@@ -48,7 +48,7 @@ struct Partial {
 
 impl Partial {
     fn open(target: &Path) -> Result<Self> {
-        // A link keeps pointing where it did.
+        // If the target is a symbolic link, the file that it points to is replaced, and the link stays.
         let target =
             if target.is_symlink() { fs::canonicalize(target).unwrap_or(target.into()) } else { target.into() };
         let is_file = target.is_file() || !(target.exists() || target.to_string_lossy().ends_with(is_separator));
@@ -68,7 +68,8 @@ impl Partial {
         sync(&self.file)?;
         fs::rename(&self.path, &self.target)?;
         self.is_finished = true;
-        // This makes the renaming last. Not every system can open a folder, and the file is whole either way.
+        // Syncing the folder makes the rename durable. Not every system can open a folder, and the file is whole either
+        // way.
         File::open(folder_of(&self.target)).map_or(Ok(()), |folder| sync(&folder))
     }
 }
@@ -91,7 +92,8 @@ pub(crate) fn sync(file: &File) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Tries `plain` if the file system lacks `thorough`. To lack both is no error, but to fail at either is.
+/// Syncs with `thorough`, or with `plain` if the file system does not support that. It is no error if it supports
+/// neither, but any other failure is.
 #[cfg(unix)]
 fn sync_by_either(thorough: impl FnOnce() -> io::Result<()>, plain: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     // Some systems answer `EBADF` for a folder.
@@ -114,7 +116,8 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Locks `file` until it is closed, and says whether that worked. A file system without locks counts as unlocked.
+/// Locks `file` until it is closed. Returns `false` only if another holds the lock, so it succeeds on a file system
+/// without locks.
 pub(super) fn lock(file: &File) -> bool {
     !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
 }

@@ -3,7 +3,7 @@
 
 use super::progress::{Progress, RunSettings};
 use crate::Result;
-use crate::engine::Adjustable;
+use crate::engine::AdjustableSettings;
 use crate::error::{bail, ensure};
 use crate::optim::Schedule;
 
@@ -14,17 +14,18 @@ pub(super) struct Allowed {
     pub all: bool,
 }
 
-/// What a run goes on from.
+/// The progress and the settings with which a resumed run goes on.
 pub(super) struct Continuation {
     pub progress: Progress,
-    pub settings: Adjustable,
+    pub settings: AdjustableSettings,
     /// The settings with which the run counts as started.
-    pub start: Adjustable,
-    /// Those that take effect from here on, in words.
+    pub start: AdjustableSettings,
+    /// The changed settings that take effect from here on, in words.
     pub changes: Vec<String>,
 }
 
-/// The first difference between two runs, beside those that a run can have on its way, in words.
+/// The first difference between two runs, in words. Settings that may change during a run, such as its rates, are not
+/// compared.
 pub(super) fn difference(then: &Progress, now: &Progress) -> Option<String> {
     if then.seed != now.seed {
         return Some(format!("it has the seed {}, but this run has {}", then.seed, now.seed));
@@ -35,13 +36,15 @@ pub(super) fn difference(then: &Progress, now: &Progress) -> Option<String> {
     let lines = 0..then.description.len().max(now.description.len());
     let in_order =
         lines.map(|line| (then.description.get(line), now.description.get(line))).find(|(then, now)| then != now);
-    // A trace's layers are a set, so the first that only one of the runs has tells most.
+    // A trace's layers have no order, so they are not compared line by line. The first that only one run has is
+    // reported.
     let (then, now) = then.layers.as_deref().zip(now.layers.as_deref()).unwrap_or_default();
     let only = [(then, now), (now, then)].map(|(own, other)| own.iter().find(|line| !other.contains(line)));
     in_order.or(Some((only[0], only[1])).filter(|only| *only != (None, None))).map(words)
 }
 
-/// Where a session that stands at `now`, with this `schedule`, goes on from a checkpoint that was saved at `then`.
+/// Works out how a session goes on from a checkpoint. `then` is the checkpoint's progress, and `now` and `schedule` are
+/// the session's. Fails for a difference that is not `allowed`.
 pub(super) fn continuation(
     then: Progress,
     now: Progress,
@@ -54,7 +57,8 @@ pub(super) fn continuation(
         ensure!(allowed.all, Setting, "{difference}: give the same, choose another folder, or `allow_changes`");
         changes.push(format!("a new setting ({difference})"));
     }
-    // Closures cannot be compared, but their values can, and another machine's cosine may round the other way.
+    // Schedules are closures, so they are compared by their factors at some steps. The tolerance is there because
+    // another machine's cosine may round the other way.
     let differs = |&(step, then): &(u64, f32)| {
         let now = schedule.factor(step);
         !((now - then).abs() <= 1e-6 * then.abs() || now.to_bits() == then.to_bits())
@@ -72,16 +76,17 @@ pub(super) fn continuation(
         changes.push("a new schedule".to_owned());
     }
 
-    let given = Adjustable { rates: now.rates, freezing: now.run.map(|run| run.freezing).unwrap_or_default() };
+    let given = AdjustableSettings { rates: now.rates, freezing: now.run.map(|run| run.freezing).unwrap_or_default() };
     let (saved, own) = (then.rates.len(), given.rates.len());
     ensure!(saved == own, Setting, "{saved} optimizer groups were saved, but this session has {own}");
     let (mut settings, mut start) = match &then.run {
         Some(RunSettings { freezing, start, .. }) if start.rates.len() == own => {
-            (Adjustable { rates: then.rates.clone(), freezing: freezing.clone() }, start.clone())
+            (AdjustableSettings { rates: then.rates.clone(), freezing: freezing.clone() }, start.clone())
         }
-        _ => (Adjustable { rates: then.rates.clone(), freezing: given.freezing.clone() }, given.clone()),
+        _ => (AdjustableSettings { rates: then.rates.clone(), freezing: given.freezing.clone() }, given.clone()),
     };
-    // What the program says has changed if it is neither what the run started with, nor what that has come to.
+    // A setting that the program gives counts as changed only if it differs both from what the run started with and
+    // from what the run had come to.
     for (group, &rate) in given.rates.iter().enumerate() {
         if rate != start.rates[group] && rate != settings.rates[group] {
             changes.push(format!("the learning rate {rate} in place of {}", settings.rates[group]));

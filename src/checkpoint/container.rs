@@ -12,17 +12,21 @@ use serde_json::json;
 
 use super::atomic::{self, unwritable};
 use super::gguf;
+use super::pieces::{PIECES, Pieces};
 use super::stored::{Description, Stored, StoredType};
 use crate::data::file::{Bytes, Reader, about};
 use crate::error::{bail, ensure};
 use crate::{ElementType, Error, ErrorKind, Result, f16};
 
-/// A header starts with this, and eight hexadecimal digits: the checksum of all that follows them.
+/// A header that this library writes starts with this text. Eight hexadecimal digits follow, which are the checksum of
+/// the rest of the file.
 const SEAL: &str = r#"{"__metadata__":{"slotgrad.crc32":""#;
 const DIGITS: usize = 8;
 const VERSION_NOTE: &str = "slotgrad.version";
-const VERSION: &str = "1";
-/// For each tensor of bytes that are blocks: GGUF's number for their type, and the sizes of the weight.
+/// Only a file with [`PIECES`] is written as version 2, so that a release which knows no pieces still opens all others.
+const VERSIONS: [&str; 2] = ["1", "2"];
+/// The note that describes the quantized tensors, which are stored as plain bytes. It has GGUF's number for the type of
+/// each, and the sizes of the weight.
 const BLOCKS_NOTE: &str = "slotgrad.blocks";
 /// The limit of the format's own readers.
 const MAX_HEADER: usize = 100_000_000;
@@ -33,8 +37,10 @@ pub(super) struct Container {
     /// Where the values start.
     start: u64,
     header: Header,
-    /// It has a checksum, which was right.
-    pub is_sealed: bool,
+    /// The file's checksum, if it has one. It was verified when the file was opened.
+    pub checksum: Option<u32>,
+    /// The tensors that lie in other files.
+    pieces: Pieces,
 }
 
 #[derive(Deserialize)]
@@ -45,6 +51,7 @@ struct Header {
     tensors: BTreeMap<String, Listed>,
 }
 
+/// A tensor's entry in the file's header.
 #[derive(Deserialize)]
 struct Listed {
     dtype: StoredType,
@@ -53,7 +60,7 @@ struct Listed {
 }
 
 impl Header {
-    /// Parses it, and checks that the tensors fill the `found` bytes of values without gaps or overlaps.
+    /// Parses a header, and checks that its tensors fill the `found` bytes of values without gaps or overlaps.
     fn parse(json: &[u8], found: u64) -> Result<Self> {
         let damaged =
             |cause: &dyn Display| Error::new(ErrorKind::Format, format!("the file is damaged: in its header, {cause}"));
@@ -103,32 +110,40 @@ impl Container {
 
     /// The file at `path`, whose `bytes` have been opened.
     pub fn of(path: &Path, bytes: Bytes) -> Result<Self> {
+        let file = Self::alone(path, bytes)?;
+        let pieces = about(path, || file.note(PIECES).map(|note| Pieces::open(path, note)).transpose())?;
+        Ok(Self { pieces: pieces.unwrap_or_default(), ..file })
+    }
+
+    /// Like `of`, but does not open the files of pieces that this one lists.
+    pub fn alone(path: &Path, bytes: Bytes) -> Result<Self> {
         about(path, || {
             check_byte_order()?;
-            let (header, start, is_sealed) = bytes.read(|reader| Self::parse(reader, bytes.len()))?;
-            let container = Self { path: path.to_owned(), bytes, start, header, is_sealed };
-            let version = container.note(VERSION_NOTE).unwrap_or(VERSION);
+            let (header, start, checksum) = bytes.read(|reader| Self::parse(reader, bytes.len()))?;
+            let container = Self { path: path.to_owned(), bytes, start, header, checksum, pieces: Pieces::default() };
+            let version = container.note(VERSION_NOTE).unwrap_or(VERSIONS[0]);
             ensure!(
-                version == VERSION,
+                VERSIONS.contains(&version),
                 Format,
-                "it has format version {version}, but this slotgrad reads {VERSION}: update it"
+                "it has format version {version}, but this slotgrad reads up to {}: update it",
+                VERSIONS[1]
             );
             Ok(container)
         })
     }
 
-    /// Gives the header, where the values start, and whether there is a checksum. The file ends at `end`.
-    fn parse(reader: &mut Reader, end: u64) -> Result<(Header, u64, bool)> {
+    /// Gives the header, where the values start, and the checksum if there is one. The file ends at `end`.
+    fn parse(reader: &mut Reader, end: u64) -> Result<(Header, u64, Option<u32>)> {
         let opening = reader.copy(0..end.min(1 << 12))?;
         let Some((length, rest)) = opening.split_first_chunk::<8>() else { bail!(Format, "the file is truncated") };
-        let is_sealed = rest.starts_with(SEAL.as_bytes());
-        if is_sealed {
+        let mut checksum = None;
+        if rest.starts_with(SEAL.as_bytes()) {
             let (digits, mut hasher) = (rest[SEAL.len()..].get(..DIGITS), crc32fast::Hasher::new());
             reader.for_each_piece((8 + SEAL.len() + DIGITS) as u64..end, |piece| {
                 hasher.update(piece);
                 Ok(())
             })?;
-            let is_whole = digits == Some(format!("{:08x}", hasher.finalize()).as_bytes());
+            let is_whole = digits == Some(format!("{:08x}", checksum.insert(hasher.finalize())).as_bytes());
             ensure!(is_whole, Format, "the file is damaged or truncated, since its checksum is wrong");
         }
         let is_json = rest.trim_ascii_start().starts_with(b"{");
@@ -141,7 +156,7 @@ impl Container {
         );
         ensure!(length <= MAX_HEADER as u64, Format, "its header has {length} bytes, and the limit is {MAX_HEADER}");
         let start = 8 + length;
-        Ok((Header::parse(reader.slice(8..start)?, end - start)?, start, is_sealed))
+        Ok((Header::parse(reader.slice(8..start)?, end - start)?, start, checksum))
     }
 
     pub fn note(&self, key: &str) -> Option<&str> {
@@ -154,19 +169,20 @@ impl Container {
         notes.flatten().map(|(key, text)| (&**key, &**text))
     }
 
-    /// In the order of their values.
+    /// The names of the tensors, in the order of their values in the file.
     pub fn names(&self) -> Vec<String> {
-        self.header.in_order().into_iter().map(|(name, _)| name.clone()).collect()
+        self.header.in_order().into_iter().map(|(name, _)| name).chain(self.pieces.names()).cloned().collect()
     }
 
     pub fn describe(&self, name: &str) -> Option<Description> {
-        self.header.tensors.get(name).map(|listed| Description::new(listed.dtype.clone(), listed.shape.clone()))
+        let own = self.header.tensors.get(name);
+        own.map(|own| Description::new(own.dtype.clone(), own.shape.clone())).or_else(|| self.pieces.describe(name))
     }
 
     /// A copy of a tensor's bytes, as they were when the file was opened. An error does not name the file.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let Some(Listed { data_offsets: (first, end), .. }) = self.header.tensors.get(name) else {
-            bail!(Name, "there is no tensor `{name}`")
+            return self.pieces.read(name);
         };
         self.bytes.read(|reader| reader.copy(self.start + *first as u64..self.start + *end as u64))
     }
@@ -227,20 +243,21 @@ impl<'a> Outgoing<'a> {
 
 /// A file that is ready to be written. The same tensors and notes give the same bytes.
 pub(super) struct Sealed<'a> {
-    /// What follows the checksum.
+    /// The part of the header that follows the checksum.
     header: String,
     tensors: Vec<Outgoing<'a>>,
     pub checksum: u32,
 }
 
 impl<'a> Sealed<'a> {
-    // The `safetensors` crate would write the notes in a random order.
+    // The header is written by hand, because the `safetensors` crate would write the notes in a random order.
     pub fn new(mut tensors: Vec<Outgoing<'a>>, notes: &BTreeMap<&str, Cow<str>>) -> Result<Self> {
         check_byte_order()?;
         // With the widest first, every tensor is aligned.
         tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.element.bytes()));
         // `transformers` refuses a file that does not say whose layouts it has.
-        let mut header = format!(r#"","{VERSION_NOTE}":"{VERSION}","format":"pt""#);
+        let version = VERSIONS[usize::from(notes.contains_key(PIECES))];
+        let mut header = format!(r#"","{VERSION_NOTE}":"{version}","format":"pt""#);
         header.extend(notes.iter().map(|(key, text)| format!(",{}:{}", json!(key), json!(text))));
         let blocks = tensors
             .iter()

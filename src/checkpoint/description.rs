@@ -1,4 +1,4 @@
-//! A run's settings in words, by which a checkpoint knows the run that it belongs to.
+//! Describes a run's settings as lines of text. A checkpoint stores them, to recognise the run that it belongs to.
 //!
 //! They leave out what changes no result, or only its rounding: the names and the limits of axes, outputs that the loss does
 //! not need, recomputation, the device and the ranks.
@@ -13,10 +13,9 @@ use crate::{Graph, Result};
 
 /// A line for each node that `loss` is computed with, or that changes a state.
 pub(super) fn model(graph: &GraphData, loss: ValueId) -> Result<Vec<String>> {
-    let is_effect = |node: &Node| node.outputs().next().is_none();
-    let effects = graph.nodes.iter().filter(|node| is_effect(node)).flat_map(Node::operands);
+    let effects = graph.nodes.iter().filter(|node| node.is_effect()).flat_map(Node::operands);
     let is_needed = graph.ancestors(effects.chain([loss]), false);
-    let nodes = graph.nodes.iter().filter(|node| is_effect(node) || node.outputs().any(|value| is_needed[value]));
+    let nodes = graph.nodes.iter().filter(|node| node.is_effect() || node.outputs().any(|value| is_needed[value]));
     lines(graph, nodes, &[])
 }
 
@@ -34,7 +33,7 @@ fn layer(node: &Node, ignored: &[&str]) -> Result<String> {
     Ok(if attributes.is_null() { node.name() } else { format!("{} {attributes}", node.name()) })
 }
 
-/// Each is a [`layer`], and then what it reads.
+/// A line for each of the `nodes`: its [`layer`], followed by the values that it reads.
 fn lines<'g>(graph: &GraphData, nodes: impl Iterator<Item = &'g Node>, ignored: &[&str]) -> Result<Vec<String>> {
     let mut numbers = foldhash::HashMap::<ValueId, usize>::default();
     let line = |node: &Node| {

@@ -68,7 +68,7 @@ pub struct Export {
     merges: bool,
     /// Tensors that the model lacks, with the values that they have in a file.
     others: Vec<(String, TensorType, Vec<u8>)>,
-    /// Other ranks only hand in their parts of the weights.
+    /// Whether this rank writes the file. The other ranks only hand in their parts of the weights.
     writes: bool,
 }
 
@@ -218,7 +218,7 @@ impl Export {
                 let stored = Stored::of(tensor, bytes);
                 let stored =
                     if self.transposed.iter().any(|selects| selects(own)) { stored.transposed() } else { stored };
-                // No other reader of these files knows blocks.
+                // Quantized weights are saved as floats, because no other reader of these files knows their blocks.
                 let plain = if tensor.element().is_blocks() { ElementType::F32 } else { tensor.element() };
                 let element = self.element.filter(|_| plain.is_float()).unwrap_or(plain);
                 tensors.push(Outgoing { name, stored, element });

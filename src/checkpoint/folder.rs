@@ -10,20 +10,22 @@ use serde::{Deserialize, Serialize};
 use super::atomic::{self, PARTIAL, unwritable};
 use super::changes::{Allowed, Continuation, continuation, difference};
 use super::container::{Container, Outgoing, Sealed};
+use super::pieces::{self, PIECES, ShardedTensor};
 use super::progress::Progress;
 use super::stored::Stored;
 use super::{Mismatch, Resumable, WeightFile, graph_note};
 use crate::data::file::{about, unreadable};
 use crate::distributed::OptimizerState;
-use crate::engine::{Adjustable, Engine, Freezing};
+use crate::engine::{AdjustableSettings, Engine, Freezing};
 use crate::error::{bail, ensure};
-use crate::ranks::Tag;
+use crate::ranks::{Block, Tag};
 use crate::{Error, ErrorKind, Graph, Registry, Result};
 
-/// Starts the names of all that a checkpoint has beside the weights and states.
+/// The prefix of every tensor of a checkpoint that is not a weight or a state of the model.
 pub(super) const TRAINING: &str = "slotgrad.";
 const OPTIMIZER: &str = "slotgrad.optimizer.";
-/// JSON, as a tensor of bytes since a header's size is limited.
+/// The tensor that holds the `Record` as JSON. It is a tensor of bytes and not a note, since a header's size is
+/// limited.
 const RECORD: &str = "slotgrad.run";
 
 #[derive(Serialize, Deserialize)]
@@ -37,14 +39,15 @@ struct Record<T> {
 /// A [`Trainer`](crate::train::Trainer) saves and resumes by itself. A loop of your own passes its place in the data,
 /// and whatever else it needs, as `state`. Only one program at a time can use a folder.
 ///
-/// All ranks of a job must save and resume together. The first writes one file, which any number of ranks can resume.
+/// All ranks of a job must save and resume together. Any number of ranks can resume what they have saved. Where
+/// tensors are spread over the ranks, each writes its own pieces to a file beside the checkpoint's, with a name that starts alike.
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
     kept: usize,
     allowed: Allowed,
     lock: Option<File>,
-    /// Where the session that has last saved or resumed here stood.
+    /// The progress of the session that has last saved or resumed here. A later save must be of the same run.
     owner: Option<Progress>,
 }
 
@@ -108,17 +111,31 @@ impl Checkpoints {
         let path = self.folder.join(format!("step-{step:09}.safetensors"));
         all.insert(step, path.clone());
         let mut old = all.values().rev().skip(self.kept).filter(|_| world.is_chief());
-        let written = write(&path, session, Record { progress, state });
-        let tidied =
-            written.and_then(|()| old.try_for_each(|old| about(old, || fs::remove_file(old).map_err(unwritable))));
-        world.agree(Tag::Checkpoint, tidied).map(|()| path)
+        let tidied = write(&path, session, Record { progress, state }).and_then(|pieces| {
+            old.try_for_each(|old| remove(old))?;
+            world.is_chief().then(|| self.remove_stray_pieces(&path, &pieces)).transpose()
+        });
+        world.agree(Tag::Checkpoint, tidied).map(|_| path)
     }
 
     /// Saves a checkpoint that stays until the next call of this.
     pub fn save_best(&mut self, session: &impl Resumable, state: &impl Serialize) -> Result<()> {
         let progress = session.progress()?;
         self.claim(session, &progress)?;
-        session.mesh().world.agree(Tag::Checkpoint, write(&self.best(), session, Record { progress, state }))
+        let (world, path) = (&session.mesh().world, self.best());
+        let tidied = write(&path, session, Record { progress, state })
+            .and_then(|pieces| world.is_chief().then(|| self.remove_stray_pieces(&path, &pieces)).transpose());
+        world.agree(Tag::Checkpoint, tidied).map(drop)
+    }
+
+    /// Removes the ranks' files that are part of no checkpoint, now that the one at `path` has been saved with these `pieces`.
+    fn remove_stray_pieces(&self, path: &Path, pieces: &[String]) -> Result<()> {
+        let is_stray = |name: &&String| {
+            let main = pieces::main_file(name).map(|main| self.folder.join(main));
+            main.is_some_and(|main| if main == path { !pieces.contains(name) } else { !main.exists() })
+        };
+        let is_own = |name: &&String| name.starts_with("step-") || name.starts_with("best.");
+        self.names()?.iter().filter(is_own).filter(is_stray).try_for_each(|name| remove(&self.folder.join(name)))
     }
 
     /// Puts the session where the latest checkpoint was saved, and gives its state; or `None` if there is none.
@@ -153,9 +170,10 @@ impl Checkpoints {
         let now = session.progress()?;
         let given = now.run.as_ref().map(|run| run.freezing.clone()).unwrap_or_default();
         let Some(path) = all.pop() else {
-            return set_start(session, Adjustable { rates: now.rates, freezing: given }).map(|()| None);
+            return set_start(session, AdjustableSettings { rates: now.rates, freezing: given }).map(|()| None);
         };
-        // To fall back unasked would hide a failing disk.
+        // A damaged checkpoint is an error. Falling back to an earlier one without being asked would hide a failing
+        // disk.
         let advise = |error: Error| {
             let then =
                 all.last().map_or("start afresh".to_owned(), |earlier| format!("resume from {}", earlier.display()));
@@ -172,7 +190,8 @@ impl Checkpoints {
         let undeclared = Freezing::of(&Vec::from_iter(mismatch.extra.extract_if(.., is_later)));
         mismatch.refuse("model", &path)?;
 
-        // A weight that only one of the two trains has its optimizer's state in only one.
+        // A weight that is frozen in only one of the two runs has optimizer state in only the other. That is no
+        // mismatch.
         let saved = then.run.as_ref().map_or(given.clone(), |run| run.freezing.clone());
         let names = container.names();
         let states = names.iter().filter_map(|name| name.strip_prefix(OPTIMIZER).zip(container.describe(name)));
@@ -194,21 +213,21 @@ impl Checkpoints {
         later.iter().try_for_each(|later| session.declare(later))?;
         let (weights, graph) = session.model()?;
         // All is read before anything is restored, since the file may change meanwhile.
-        let loaded = file.check(&graph).and_then(|()| file.read(&graph))?;
-        let read = |&name| Ok((name, container.read(&format!("{OPTIMIZER}{name}"))?));
-        let bytes: BTreeMap<&str, _> =
-            about(&path, || loaded.check(&weights).and_then(|()| states.keys().map(read).collect()))?;
+        let loaded = file.check(&graph).and_then(|()| file.read(&graph, &weights))?;
+        about(&path, || loaded.check(&weights))?;
+        let read = |name: &str| states.contains_key(name).then(|| container.read(&format!("{OPTIMIZER}{name}")));
         session.set_freezing(settings.freezing.clone())?;
         let restored = session.modify(|engine| {
             check_states(engine, &|name| settings.freezing.has(name))?;
-            about(&path, || progress.restore(engine, |name| bytes.get(name).map(Vec::as_slice)))
+            about(&path, || progress.restore(engine, read))
         });
         restored.or_else(|error| session.set_freezing(given).and(Err(error)))?;
         set_start(session, start)?;
         loaded.commit(&weights).map(|()| Some(state))
     }
 
-    /// [`open`](Self::open), unless the folder has the checkpoints of another run than the one that stands at `progress`.
+    /// Calls [`open`](Self::open), and fails if the folder has the checkpoints of another run than the one at
+    /// `progress`.
     fn claim(&mut self, session: &impl Resumable, progress: &Progress) -> Result<BTreeMap<u64, PathBuf>> {
         let (all, world) = (self.open(session)?, &session.mesh().world);
         let latest = all.values().next_back().cloned().or_else(|| Some(self.best()).filter(|best| best.exists()));
@@ -226,7 +245,8 @@ impl Checkpoints {
         Ok(all)
     }
 
-    /// Takes the folder, and gives its checkpoints as the rank that writes them sees them.
+    /// Locks the folder, and returns its checkpoints by step. The first rank does that, and sends its list to the
+    /// others.
     fn open(&mut self, session: &impl Resumable) -> Result<BTreeMap<u64, PathBuf>> {
         let world = &session.mesh().world;
         let names = if world.is_chief() { self.take().and_then(|()| self.names()) } else { Ok(Vec::new()) };
@@ -258,7 +278,8 @@ impl Checkpoints {
                 ensure!(atomic::lock(&lock), Io, "another run is using these checkpoints: choose another folder");
                 Ok(lock)
             })?);
-            for name in self.names()?.iter().filter(|name| name.starts_with(".step-") && name.ends_with(PARTIAL)) {
+            let is_own = |name: &str| name.starts_with(".step-") || name.starts_with(".best.");
+            for name in self.names()?.iter().filter(|name| is_own(name) && name.ends_with(PARTIAL)) {
                 fs::remove_file(self.folder.join(name)).ok();
             }
         }
@@ -268,20 +289,22 @@ impl Checkpoints {
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        // Closing is not enough while a process that another thread is starting has a copy of the handle.
+        // Closing the file would not release the lock while a child process that another thread is starting has a copy
+        // of the handle.
         self.lock.take().map(|lock| lock.unlock());
     }
 }
 
 /// Notes the settings with which the run counts as started.
-fn set_start(session: &mut impl Resumable, start: Adjustable) -> Result<()> {
+fn set_start(session: &mut impl Resumable, start: AdjustableSettings) -> Result<()> {
     session.modify(|engine| {
         engine.optimizers_mut().start = start;
         Ok(())
     })
 }
 
-/// How the run that wrote the checkpoint at `path` differs from that of `session`. One that is damaged is nobody's.
+/// How the run that wrote the checkpoint at `path` differs from that of `session`. `None` if it does not, or if the
+/// checkpoint is too damaged to tell.
 fn other_run(path: &Path, session: &impl Resumable, now: &Progress) -> Option<String> {
     let file = WeightFile::checkpoint(path).ok()?;
     let Record::<IgnoredAny> { progress: then, .. } = record(file.container()).ok()?;
@@ -291,28 +314,47 @@ fn other_run(path: &Path, session: &impl Resumable, now: &Progress) -> Option<St
     other.map(|name| format!("its weight `{name}` is not this model's")).or_else(|| difference(&then, now))
 }
 
-fn write(path: &Path, session: &impl Resumable, record: Record<impl Serialize>) -> Result<()> {
-    let (weights, graph) = session.model()?;
+fn remove(path: &Path) -> Result<()> {
+    about(path, || fs::remove_file(path).map_err(unwritable))
+}
+
+/// Writes a checkpoint to `path`. Returns the names of the files in which the ranks have put their own pieces, if any.
+fn write(path: &Path, session: &impl Resumable, record: Record<impl Serialize>) -> Result<Vec<String>> {
+    let ((weights, graph), mesh) = (session.model()?, session.mesh());
     session.inspect(|engine| {
-        let record = Graph::encode_value(&record)?;
-        let notes = BTreeMap::from_iter(graph_note(&graph)?);
-        let whole = OptimizerState::of(engine)?;
-        let states = whole.gather(engine)?;
-        weights.inspect(&graph, |all| {
-            if !session.mesh().world.is_chief() {
-                return Ok(());
+        weights.settle()?;
+        let (record, mut notes) = (Graph::encode_value(&record)?, BTreeMap::from_iter(graph_note(&graph)?));
+        let (table, optimizer) = (weights.read(), OptimizerState::of(engine)?);
+        let stored = graph.stored().filter_map(|(name, _)| table.entry(name));
+        let stored = stored.map(|own| (own.name.clone(), own.whole_type(), own.part.as_ref(), None, Some(own)));
+        let states = optimizer.tensors.iter().map(|own| {
+            let entry = engine.optimizers().states.entry(&own.name);
+            (format!("{OPTIMIZER}{}", own.name), &own.whole, own.part.as_ref(), own.owner, entry)
+        });
+        let (mut tensors, mut spread) = (Vec::new(), Vec::new());
+        for (name, whole, part, owner, entry) in stored.chain(states) {
+            let is_writer = part.map_or(mesh.model.rank() == 0, |part| part.is_first_in_group(mesh))
+                && (part.is_some_and(|part| part.shard.is_some()) || mesh.data.rank() == owner.unwrap_or(0));
+            let bytes = entry.filter(|_| is_writer).map(|entry| entry.buffer.bytes()).transpose()?;
+            if part.is_some() || owner.is_some() {
+                let block = part.map_or(Some(Block::all(&whole.sizes())), |part| part.block());
+                spread.push(ShardedTensor { name, whole, own: block.zip(bytes) });
+            } else if let Some(bytes) = bytes {
+                tensors.push(Outgoing::as_it_is(name, Stored::of(whole, bytes)));
             }
-            let weights = all.iter().map(|&(name, tensor, bytes)| (name.to_owned(), Stored::of(tensor, bytes)));
-            let states =
-                states.iter().map(|(own, bytes)| (format!("{OPTIMIZER}{}", own.name), Stored::of(&own.whole, bytes)));
-            let tensors = weights.chain(states).chain([(RECORD.to_owned(), Stored::of_bytes(record.as_bytes()))]);
-            Sealed::new(tensors.map(|(name, stored)| Outgoing::as_it_is(name, stored)).collect(), &notes)?.save(path)
-        })
+        }
+        let listing = (!spread.is_empty()).then(|| pieces::write(path, &spread, &mesh.world)).transpose()?;
+        notes.extend(listing.as_ref().map(|listing| (PIECES, serde_json::json!(listing).to_string().into())));
+        tensors.push(Outgoing::as_it_is(RECORD.to_owned(), Stored::of_bytes(record.as_bytes())));
+        if mesh.world.is_chief() {
+            Sealed::new(tensors, &notes)?.save(path)?;
+        }
+        Ok(listing.map_or(Vec::new(), |listing| listing.files))
     })
 }
 
 fn record<T: DeserializeOwned>(container: &Container) -> Result<Record<T>> {
-    ensure!(container.is_sealed, Format, "it has no checksum, so it is damaged or no checkpoint");
+    ensure!(container.checksum.is_some(), Format, "it has no checksum, so it is damaged or no checkpoint");
     ensure!(container.describe(RECORD).is_some(), Format, "it holds weights, but is no checkpoint");
     Graph::decode_value(&String::from_utf8_lossy(&container.read(RECORD)?))
         .map_err(|error| error.within("the state of its run"))

@@ -20,7 +20,7 @@ pub(crate) fn parse(text: &str) -> Result<Json> {
     })
 }
 
-/// `null` if there is no such file.
+/// Reads the file, or returns `null` if there is no such file.
 pub(crate) fn read_if_there(path: &Path) -> Result<Json> {
     if path.exists() { read(path) } else { Ok(Json::Null) }
 }
@@ -29,7 +29,7 @@ pub(crate) fn write(path: &Path, json: &Json) -> Result<()> {
     atomic::write(path, |file| writeln!(file, "{json:#}").map_err(unwritable))
 }
 
-/// Whether a setting asks for nothing.
+/// Whether a setting is turned off: `null`, `false` or empty.
 pub(crate) fn is_off(value: &Json) -> bool {
     match value {
         Json::Null | Json::Bool(false) => true,

@@ -19,23 +19,32 @@ use crate::weights::{Start, WIDEN};
 use crate::{ElementType, Graph, Registry, Result, Session, Weights};
 
 /// The tensors of a file that fit a model, read into memory.
-pub(super) struct Loaded<'a>(BTreeMap<&'a str, (Description, Vec<u8>)>);
+#[derive(Default)]
+pub(super) struct Loaded<'a> {
+    whole: BTreeMap<&'a str, (Description, Vec<u8>)>,
+    /// Of a tensor that is spread over ranks, only this rank's part is kept. It has been converted and checked.
+    parts: Vec<(&'a str, Vec<u8>)>,
+}
 
 impl Loaded<'_> {
     /// Fails if [`commit`](Self::commit) would refuse a value.
     pub fn check(&self, weights: &Weights) -> Result<()> {
         self.check_widths(weights)?;
-        weights.check(&Vec::from_iter(self.0.keys().copied()), |name, tensor, target| self.fill(name, tensor, target))
+        weights
+            .check(&Vec::from_iter(self.whole.keys().copied()), |name, tensor, target| self.fill(name, tensor, target))
     }
 
     pub fn commit(self, weights: &Weights) -> Result<()> {
         self.check_widths(weights)?;
         let own = self.rounded(weights);
-        weights.replace(&Vec::from_iter(own.0.keys().copied()), |name, tensor, target| own.fill(name, tensor, target))
+        weights.replace(&Vec::from_iter(own.whole.keys().copied()), |name, tensor, target| {
+            own.fill(name, tensor, target)
+        })?;
+        own.parts.iter().try_for_each(|(name, bytes)| weights.replace_part(name, bytes))
     }
 
     fn check_widths(&self, weights: &Weights) -> Result<()> {
-        for (name, (description, _)) in &self.0 {
+        for (name, (description, _)) in &self.whole {
             if let Some(held) = weights.exact_narrow_element(name).filter(|&held| description.element() != Some(held)) {
                 bail!(Setting, "`{name}` is held as {held}, which would round the file's {description}: {WIDEN}");
             }
@@ -43,9 +52,10 @@ impl Loaded<'_> {
         Ok(())
     }
 
-    /// Rounds what is to be held in blocks, which takes too long to be done once for the check and once again.
+    /// Quantizes the tensors that are to be held in blocks, once and for all. That is too slow to be done both when the
+    /// values are checked and when they are written.
     fn rounded(mut self, weights: &Weights) -> Self {
-        for (name, (description, bytes)) in &mut self.0 {
+        for (name, (description, bytes)) in &mut self.whole {
             if let Some(element) = weights
                 .narrow_element(name)
                 .filter(|own| own.is_blocks() && weights.exact_narrow_element(name).is_none())
@@ -59,7 +69,7 @@ impl Loaded<'_> {
     }
 
     fn fill(&self, name: &str, tensor: &TensorType, target: &mut [u8]) {
-        let (description, bytes) = &self.0[name];
+        let (description, bytes) = &self.whole[name];
         Stored { description: description.clone(), bytes }.convert(tensor.element(), target);
     }
 }
@@ -76,20 +86,30 @@ impl WeightFile {
 
     /// Loads each tensor that fits. All are read before the first is replaced, so a read that fails changes nothing.
     fn load(&self, weights: &Weights, graph: &Graph) -> Result<()> {
-        let loaded = self.read(graph)?;
+        let loaded = self.read(graph, weights)?;
         about(&self.path, || loaded.commit(weights))
     }
 
-    pub(super) fn read<'g>(&self, graph: &'g Graph) -> Result<Loaded<'g>> {
-        self.read_all(self.matches(graph)?)
+    pub(super) fn read<'g>(&self, graph: &'g Graph, weights: &Weights) -> Result<Loaded<'g>> {
+        self.read_all(self.matches(graph)?, weights)
     }
 
-    fn read_all<'g>(&self, tensors: impl IntoIterator<Item = (&'g str, Entry)>) -> Result<Loaded<'g>> {
-        let read = |(name, entry): (&'g str, Entry)| {
+    fn read_all<'g>(
+        &self,
+        tensors: impl IntoIterator<Item = (&'g str, Entry)>,
+        weights: &Weights,
+    ) -> Result<Loaded<'g>> {
+        let mut loaded = Loaded::default();
+        for (name, entry) in tensors {
             let (description, bytes) = (self.describe(&entry), self.bytes(&entry)?);
-            about(&self.path, || description.check_range(name, &bytes)).map(|()| (name, (description, bytes)))
-        };
-        tensors.into_iter().map(read).collect::<Result<_>>().map(Loaded)
+            about(&self.path, || description.check_range(name, &bytes))?;
+            let stored = Stored { description, bytes: &bytes };
+            match about(&self.path, || weights.part_of(name, |element, whole| stored.convert(element, whole)))? {
+                Some(part) => loaded.parts.push((name, part)),
+                None => _ = loaded.whole.insert(name, (stored.description, bytes)),
+            }
+        }
+        Ok(loaded)
     }
 }
 
@@ -100,10 +120,10 @@ impl Start for WeightFile {
         Ok(self.matches(graph)?.into_iter().filter_map(element).collect())
     }
 
-    /// One tensor at a time, so that no second copy of the model is needed.
+    /// Loads one tensor at a time, so that no second copy of the model is needed.
     fn fill(&self, weights: &Weights, graph: &Graph) -> Result<()> {
         self.matches(graph)?.into_iter().try_for_each(|tensor| {
-            let loaded = self.read_all([tensor])?;
+            let loaded = self.read_all([tensor], weights)?;
             about(&self.path, || loaded.commit(weights))
         })
     }

@@ -11,7 +11,8 @@ use crate::graph::names::chooses;
 use crate::task::TensorType;
 use crate::{Graph, Result};
 
-/// How the tensors of PyTorch's `MultiheadAttention` end, and those of `multi_head_attention` that they are made of.
+/// The ending of each tensor's name in PyTorch's `MultiheadAttention`, with the endings of the weights of
+/// `multi_head_attention` that it holds.
 const ATTENTION: [(&str, &[&str]); 9] = [
     ("in_proj_weight", &["query.weight", "key.weight", "value.weight"]),
     ("in_proj_bias", &["query.bias", "key.bias", "value.bias"]),
@@ -70,7 +71,8 @@ impl WeightFile {
         inner.by_name()
     }
 
-    /// The wanted weights that an entry of a `MultiheadAttention` is made of.
+    /// If `entry` is a tensor of PyTorch's `MultiheadAttention`, splits it into an entry for each `wanted` weight that
+    /// it holds.
     fn unpacked(&self, entry: &Entry, wanted: &Wanted<'_>) -> Option<Vec<Entry>> {
         let (layer, endings) =
             ATTENTION.iter().find_map(|(ending, others)| Some((entry.name.strip_suffix(ending)?, *others)))?;
@@ -78,7 +80,8 @@ impl WeightFile {
         *sizes.first_mut().filter(|rows| rows.is_multiple_of(endings.len()) && !entry.is_transposed)? /= endings.len();
         let part = |(part, ending): (usize, &&str)| {
             let name = format!("{layer}{ending}");
-            // The two learned keys have the same elements here, in another shape.
+            // The learned extra key and value (`bias_k`, `bias_v`) have the same elements here as in PyTorch, in
+            // another shape.
             let tensor = wanted.get(&*name)?;
             let sizes = if ending.ends_with("_bias") && sizes == [1, 1, tensor.count()] {
                 tensor.sizes()
@@ -105,7 +108,7 @@ impl WeightFile {
         let is_in = |patterns: &[String], name: &str| patterns.iter().any(|pattern| chooses(pattern, name));
         let wanted = BTreeSet::from_iter(graph.stored().map(|(name, _)| name));
         let used = BTreeSet::from_iter(wanted.iter().filter_map(|&name| Some(tensors.get(name)?.place.clone())));
-        let is_foreign = self.shards.iter().all(|shard| shard.container().is_none_or(|file| !file.is_sealed));
+        let is_foreign = self.shards.iter().all(|shard| shard.container().is_none_or(|file| file.checksum.is_none()));
         tensors.retain(|name, entry| {
             // A tensor with several names is extra only if the model has none of them.
             let is_tied = entry.is_alias || used.contains(&entry.place);

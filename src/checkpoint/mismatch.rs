@@ -48,10 +48,11 @@ impl Mismatch {
         self.missing.is_empty() && self.extra.is_empty() && self.misshapen.is_empty()
     }
 
-    /// Fails if there is a difference from this `what`.
+    /// Fails if there is any difference. `what` names the thing that the file was compared with, such as "model".
     pub(super) fn refuse(&self, what: &str, path: &Path) -> Result<()> {
+        let new_layers = if what == "model" { ", or leave new layers out with `without`" } else { "" };
         let message = format!(
-            "{}: it does not fit this {what}, so nothing was loaded: choose another file or {what}\n{self}",
+            "{}: it does not fit this {what}, so nothing was loaded: choose another file or {what}{new_layers}\n{self}",
             path.display()
         );
         let kind = if self.misshapen.is_empty() { ErrorKind::Name } else { ErrorKind::Size };

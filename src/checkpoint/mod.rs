@@ -11,10 +11,13 @@ mod export;
 mod folder;
 pub(crate) mod gguf;
 pub(crate) mod json;
+#[cfg(feature = "onnx")]
+pub(crate) mod listed;
 mod loading;
 mod matching;
 mod mismatch;
 mod pickle;
+mod pieces;
 mod progress;
 mod resumable;
 pub(crate) mod shards;
@@ -32,17 +35,18 @@ pub use weight_file::WeightFile;
 /// Chooses tensors by the names that they have in the model.
 type Selector = std::sync::Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
-/// The note that holds a model's graph.
+/// The key of the note that holds a model's graph. A *note* is an entry of text in the metadata of a safetensors file.
 const GRAPH: &str = "slotgrad.graph";
 
 /// What Hugging Face calls a model's weights in its folder, and the list of their shards.
 pub(crate) const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// All that it calls them, in the order in which it looks for them.
+/// All the names that Hugging Face gives a model's weights, in the order in which it looks for them.
 pub(crate) const WEIGHT_FILES: [&str; 4] = [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
-/// The files that may lie beside those and the configuration: of a tokenizer, of generation, and of preprocessing and pooling.
+/// The files that may lie beside a model's weights and configuration. They describe its tokenizer, and its settings for
+/// generation, preprocessing and pooling.
 pub(crate) const COMPANIONS: [&str; 11] = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -57,7 +61,8 @@ pub(crate) const COMPANIONS: [&str; 11] = [
     "1_Pooling/config.json",
 ];
 
-/// The note with the graph. A traced session's has no outputs: it only declares the weights, and is not saved.
+/// The note that holds `graph`. `None` if the graph has no outputs, as a traced session's has not: that one only
+/// declares the weights, and is not saved.
 fn graph_note(graph: &crate::Graph) -> crate::Result<Option<(&'static str, std::borrow::Cow<'static, str>)>> {
     graph.outputs().next().map(|_| Ok((GRAPH, graph.to_json()?.into()))).transpose()
 }

@@ -109,7 +109,7 @@ impl Pickle {
         bail!(Format, "it has more than {MOST_STEPS} parts, which is the limit: save only the model's `state_dict()`")
     }
 
-    /// The codes are those of Python's `pickletools`, for the protocols 2 to 5.
+    /// Carries out one instruction. The codes are those of Python's `pickletools`, for the protocols 2 to 5.
     fn step(&mut self, code: u8, reader: &mut impl BufRead) -> Result<()> {
         let text = |bytes: Vec<u8>| Object::Text(String::from_utf8_lossy(&bytes).into_owned());
         let object = match code {
@@ -217,7 +217,7 @@ impl Pickle {
         sizes.iter().map(|&size| self.size(size)).collect()
     }
 
-    /// `("storage", type, key, device, count)`
+    /// The storage that a persistent id refers to. The id is a tuple `("storage", type, key, device, count)`.
     fn storage(&self, id: Id) -> Result<Object> {
         let &[_, kind, key, _, count, ref views @ ..] = self.list(id)? else {
             return Err(damaged("a storage is none"));

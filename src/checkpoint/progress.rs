@@ -1,17 +1,16 @@
 //! What a checkpoint holds of a session, beyond its weights.
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 
 use super::description;
 use crate::Result;
 use crate::distributed::OptimizerState;
-use crate::engine::{Adjustable, Counts, Engine, Freezing, LossScale, check_rate};
+use crate::engine::{AdjustableSettings, Counts, Engine, Freezing, LossScale, check_rate};
 use crate::error::ensure;
 use crate::weights::Entry;
 
-/// The numbers from which a session's next steps follow. Its random streams are functions of the first four.
+/// The numbers from which a session's next steps follow. Its random streams are functions of `seed`, `step`,
+/// `evaluations` and `discards`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub seed: u64,
@@ -19,12 +18,12 @@ pub(crate) struct Progress {
     pub evaluations: u64,
     #[serde(default)]
     pub discards: u64,
-    /// Of each optimizer group, before the schedule.
+    /// The learning rate of each optimizer group, before the schedule is applied.
     pub rates: Vec<f32>,
     /// The schedule's factor at `step`.
     pub schedule_factor: f32,
     pub loss_scale: Option<LossScale>,
-    /// The first checkpoints that were ever written have none.
+    /// `None` in the earliest form of checkpoint, which lacks these settings.
     pub run: Option<RunSettings>,
 }
 
@@ -36,9 +35,10 @@ pub(crate) struct RunSettings {
     /// The schedule's factor at some earlier steps.
     pub earlier_factors: Vec<(u64, f32)>,
     pub freezing: Freezing,
-    pub start: Adjustable,
-    /// A traced session has no one graph to describe. It has the layers of the trace that declared its weights, if one did,
-    /// and a graph in JSON that declares the weights and states which only its steps have made.
+    pub start: AdjustableSettings,
+    /// Only for a traced session, which has no single graph to describe. `layers` describes the trace that declared its
+    /// weights, if one did. `later_weights` is a graph in JSON that declares the weights and states which were first
+    /// made by later steps.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layers: Option<Vec<String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -74,9 +74,10 @@ impl Progress {
         })
     }
 
-    /// Has `engine`, whose seed is the same, go on from here, with the bytes that `state` has for the optimizers' states.
-    /// Those for which it has none stay. If that fails, nothing has changed.
-    pub(super) fn restore<'a>(&self, engine: &mut Engine, state: impl Fn(&str) -> Option<&'a [u8]>) -> Result<()> {
+    /// Restores this progress in `engine`, which must have the same seed. `state` returns the saved bytes of an
+    /// optimizer's state by its name, and a state for which it has none stays as it is. If a check fails, nothing has
+    /// changed.
+    pub(super) fn restore(&self, engine: &mut Engine, state: impl Fn(&str) -> Option<Result<Vec<u8>>>) -> Result<()> {
         let &Self { step: steps, evaluations, discards, .. } = self;
         self.rates.iter().try_for_each(|&rate| check_rate(rate))?;
         ensure!(self.loss_scale.is_none_or(LossScale::is_valid), Format, "the loss scale is out of its range");
@@ -84,10 +85,11 @@ impl Progress {
         engine.recover()?;
         let (whole, optimizers, mut states) = (OptimizerState::of(engine)?, engine.optimizers_mut(), Vec::new());
         for own in &whole.tensors {
-            let Some((position, saved)) = optimizers.states.find(&own.name).zip(state(&own.name)) else { continue };
+            let Some(position) = optimizers.states.find(&own.name) else { continue };
+            let Some(saved) = state(&own.name).transpose()? else { continue };
             let entry @ Entry { name, tensor, buffer, .. } = &optimizers.states.entries[position];
             let part = own.part.as_ref().filter(|part| part.whole.bytes() == saved.len());
-            let saved = part.map_or(Cow::Borrowed(saved), |part| part.cut(saved).into());
+            let saved = part.map(|part| part.cut(&saved)).unwrap_or(saved);
             ensure!(
                 saved.len() == buffer.len(),
                 Size,

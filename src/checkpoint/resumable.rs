@@ -14,19 +14,19 @@ use crate::{Graph, Result, Session, Weights};
     note = "build it with an optimizer, or keep just its weights with `save`"
 )]
 pub(crate) trait Resumable {
-    /// The store, and a graph that declares the session's weights and states in it.
+    /// The store of weights, and a graph that declares the session's weights and states in it.
     fn model(&self) -> Result<(Weights, Graph)>;
 
     /// The ranks that train it.
     fn mesh(&self) -> &Mesh;
 
-    /// Where it stands, once the steps that are under way have run.
+    /// How far the session has come, once the steps that are under way have run.
     fn progress(&self) -> Result<Progress>;
 
     /// Calls `read` with an engine whose optimizers have the state of every weight that is not frozen.
     fn inspect<T>(&self, read: impl FnOnce(&Engine) -> Result<T>) -> Result<T>;
 
-    /// The same, to change it.
+    /// Like `inspect`, but `change` may modify the engine.
     fn modify(&mut self, change: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()>;
 
     fn set_freezing(&mut self, freezing: Freezing) -> Result<()>;

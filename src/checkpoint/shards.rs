@@ -18,12 +18,19 @@ pub(super) enum Shard {
     Safetensors(Container),
     Torch(TorchFile),
     Gguf(Gguf),
+    /// Tensors that another reader has located, with the path of the model that they belong to.
+    #[cfg(feature = "onnx")]
+    Listed(std::path::PathBuf, BTreeMap<String, super::listed::Listed>),
 }
 
 impl Shard {
-    /// The contents decide the format.
+    /// Opens a file. Its contents decide its format, and its name does not.
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = about(path, || Bytes::open(path))?;
+        Self::of(path, about(path, || Bytes::open(path))?)
+    }
+
+    /// Opens `bytes` as a file. `path` is the name that errors give it.
+    pub fn of(path: &Path, bytes: Bytes) -> Result<Self> {
         let opening = about(path, || bytes.read(|reader| reader.copy(0..bytes.len().min(8))))?;
         if opening.starts_with(Gguf::MAGIC) {
             return Gguf::of(path, bytes).map(Self::Gguf);
@@ -37,12 +44,15 @@ impl Shard {
         if let Self::Safetensors(container) = self { Some(container) } else { None }
     }
 
-    /// The name of each tensor, and the first name of that same tensor.
+    /// The name of each tensor, paired with the first name under which the same tensor is stored. The two differ for a
+    /// tied weight.
     pub fn names(&self) -> Vec<(String, String)> {
         match self {
             Self::Safetensors(file) => file.names().into_iter().map(|name| (name.clone(), name)).collect(),
             Self::Torch(file) => file.names.clone(),
             Self::Gguf(file) => file.names().map(|name| (name.to_owned(), name.to_owned())).collect(),
+            #[cfg(feature = "onnx")]
+            Self::Listed(_, all) => all.keys().map(|name| (name.clone(), name.clone())).collect(),
         }
     }
 
@@ -51,6 +61,8 @@ impl Shard {
             Self::Safetensors(file) => file.describe(name),
             Self::Torch(file) => file.describe(name),
             Self::Gguf(file) => file.describe(name),
+            #[cfg(feature = "onnx")]
+            Self::Listed(_, all) => all.get(name).map(super::listed::Listed::describe),
         }
     }
 
@@ -59,6 +71,8 @@ impl Shard {
             Self::Safetensors(file) => about(&file.path, || file.read(name)),
             Self::Torch(file) => about(&file.path, || file.read(name)),
             Self::Gguf(file) => about(&file.path, || file.read(name)),
+            #[cfg(feature = "onnx")]
+            Self::Listed(path, all) => about(path, || all[name].read()),
         }
     }
 }

@@ -34,7 +34,8 @@ impl From<ElementType> for StoredType {
 #[serde(untagged)]
 pub(super) enum StoredType {
     Known(Dtype),
-    /// The format gains types as hardware does. A tensor of such a type leaves the others of its file usable.
+    /// A type that this library does not know, by its name. The format keeps gaining types, and a tensor of such a type
+    /// leaves the others of its file usable.
     Newer(String),
     #[serde(skip)]
     Blocks(BlockType),
@@ -44,7 +45,7 @@ pub(super) enum StoredType {
 #[derive(Clone)]
 pub(super) struct Description {
     dtype: StoredType,
-    /// As it is seen, which is after transposing.
+    /// The sizes after any transposing.
     pub sizes: Vec<usize>,
     is_transposed: bool,
 }
@@ -54,7 +55,8 @@ impl Description {
         Self { dtype, sizes, is_transposed: false }
     }
 
-    /// A matrix with its axes swapped. Anything else stays as it is, so that a layer's name can choose its weight.
+    /// Swaps the axes of a matrix. Any other tensor stays as it is, so a selector may match a whole layer and leave its
+    /// bias alone.
     pub fn transposed(mut self) -> Self {
         if self.sizes.len() == 2 {
             self.sizes.reverse();
@@ -67,7 +69,7 @@ impl Description {
         self.dtype == StoredType::Known(dtype)
     }
 
-    /// Whether it holds whole numbers or truths, which no layer learns.
+    /// Whether it holds integers or booleans, which no layer learns.
     pub fn is_integer(&self) -> bool {
         [Dtype::I64, Dtype::I32, Dtype::I16, Dtype::I8, Dtype::U8, Dtype::BOOL].into_iter().any(|dtype| self.has(dtype))
     }

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// How deep dictionaries and lists may lie in each other, and how many entries they may have in all.
 const DEEPEST: usize = 32;
 const MOST_ENTRIES: usize = 1 << 22;
-/// A tensor may repeat its storage's elements up to this many.
+/// The most elements of a tensor that repeats those of its storage, as an expanded one does.
 const MOST_REPEATED: usize = 1 << 24;
 
 /// Where the bytes of each storage lie in the file.
@@ -25,7 +25,7 @@ pub(super) struct TorchFile {
     bytes: Bytes,
     places: Places,
     tensors: BTreeMap<String, View>,
-    /// The name of each tensor in the file's order, and the first name of that same tensor.
+    /// The name of each tensor in the file's order, paired with the first name under which the same tensor is stored.
     pub names: Vec<(String, String)>,
 }
 
@@ -37,7 +37,7 @@ impl TorchFile {
             || (matches!(start, [0x80, 2..=5, ..]) && start.get(4..8) != Some(&[0; 4]))
     }
 
-    /// An error does not name the file.
+    /// Opens the file whose contents are `bytes`. An error does not name the file.
     pub fn open(path: &Path, bytes: Bytes) -> Result<Self> {
         let (pickle, places) = bytes.read(|reader| match reader.starts_with(b"PK")? {
             true => archive(reader.buffered()),
@@ -140,7 +140,7 @@ fn flatten<'p>(
     }
 }
 
-/// `NAME/data.pkl`, and `NAME/data/KEY` for each storage.
+/// Reads the ZIP form of the file, which has `NAME/data.pkl`, and `NAME/data/KEY` for each storage.
 fn archive(file: impl Read + Seek) -> Result<(Pickle, Places)> {
     let broken = |cause: zip::result::ZipError| -> Error { damaged(&cause.to_string()) };
     let (mut archive, mut pickle, mut places) = (zip::ZipArchive::new(file).map_err(broken)?, None, Places::new());
@@ -172,7 +172,8 @@ fn archive(file: impl Read + Seek) -> Result<(Pickle, Places)> {
     Ok((pickle.ok_or_else(|| damaged("it is a ZIP archive without `data.pkl`"))?, places))
 }
 
-/// Three pickles about the format, that of the tensors, one with the storages' keys, and each storage after its length.
+/// Reads the form from before PyTorch 1.6. It has three pickles about the format, one of the tensors, one with the
+/// storages' keys, and then each storage after its length.
 fn sequence(mut file: impl BufRead + Seek, length: u64) -> Result<(Pickle, Places)> {
     let magic = Pickle::read(&mut file)?;
     let is_torch = magic.objects.len() == 1 && file.stream_position().is_ok_and(|position| position < length);

@@ -27,7 +27,8 @@ pub struct WeightFile {
     pub(super) shards: Arc<[Shard]>,
     pub(super) entries: Vec<Entry>,
     pub(super) kept: Vec<Selector>,
-    /// The patterns of what only one side may have, and of what only the file may.
+    /// Patterns of tensors whose absence is no mismatch. An `optional` one may be missing from the file or from the
+    /// model, and a `spare` one only from the model.
     pub(super) optional: Vec<String>,
     pub(super) spare: Vec<String>,
     /// A scope in which the model may have the file's tensors.
@@ -42,9 +43,10 @@ pub(super) struct Entry {
     pub is_transposed: bool,
     /// It is another name of a tensor that has an entry of its own.
     pub is_alias: bool,
-    /// If it is only a part of that tensor: which of so many equal ones, and its sizes.
+    /// If the entry is one of several equal parts of the stored tensor: its number, the count of parts, and its sizes.
     pub part: Option<(usize, usize, Vec<usize>)>,
-    /// If its rows are so many heads, each with its two halves interleaved, which are wanted one after the other.
+    /// The number of heads, if the rows must be reordered: the file interleaves the two halves of each head, and the
+    /// model wants one half after the other.
     pub interleaved: Option<usize>,
 }
 
@@ -108,6 +110,12 @@ impl WeightFile {
         Ok(Self::with(path, shards, entries))
     }
 
+    /// [`open`](Self::open) for the contents of one file, as where there is no file system.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
+        let path = PathBuf::from("the given bytes");
+        Shard::of(&path, crate::data::file::Bytes::InMemory(bytes.into())).map(|shard| Self::of(path, shard))
+    }
+
     /// The weights and states in `file`, without the rest of a checkpoint.
     pub(super) fn of(path: PathBuf, file: Shard) -> Self {
         let names = file.names().into_iter().filter(|(name, _)| !name.starts_with(super::folder::TRAINING));
@@ -126,7 +134,7 @@ impl WeightFile {
         Self { path, shards: shards.into(), entries, kept, optional, spare, scope: None }
     }
 
-    /// That of a [`checkpoint`](Self::checkpoint).
+    /// The single safetensors file of a [`checkpoint`](Self::checkpoint).
     pub(super) fn container(&self) -> &Container {
         self.shards[0].container().expect("a checkpoint is a safetensors file")
     }

@@ -54,7 +54,7 @@ impl OperatorCase {
 }
 
 impl CostModel {
-    /// Measures one operator on `device`. Floats lie between 0 and 1, indices are 0 and masks are true.
+    /// Measures one operator on `device`. Floats lie between 0 and 1, indices are 0 unless they choose rows of a table, and masks are true.
     pub fn operator(&mut self, case: &OperatorCase, device: &Device) -> Result<OperatorCost> {
         let (g, signature) = (GraphBuilder::new(), case.operator.signature());
         let mut call = g.apply(case.operator.clone());
@@ -77,7 +77,8 @@ impl CostModel {
         if outputs.is_empty() {
             g.constant::<f32, _>([0], &[]).erase().typed::<AnyShape, f32>().output();
         }
-        // A device of its own tracks the allocations, whatever else happens on the one that is given.
+        // A separate device without a limit counts the allocations, so that other users of `device` do not affect the
+        // figure.
         let tracker = device.unlimited();
         let settings = Session::gradient(g.build()?).mode(case.mode).device(tracker.clone());
         let settings = settings.precision(device.host().engine.precision());

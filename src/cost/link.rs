@@ -23,6 +23,11 @@ pub struct Link {
 }
 
 impl Link {
+    /// A link with this latency, and so many bytes a second, as a machine's data sheet gives them.
+    pub fn new(latency: Duration, bandwidth: f64) -> Self {
+        Self { latency, bandwidth }
+    }
+
     /// The estimated time to transfer `bytes`.
     pub fn time(&self, bytes: usize) -> Duration {
         self.latency.saturating_add(Duration::try_from_secs_f64(bytes as f64 / self.bandwidth).unwrap_or(Duration::MAX))

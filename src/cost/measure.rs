@@ -1,17 +1,21 @@
 //! Times one task of a plan by itself, on made-up data.
 
 use std::fmt::Write;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use slotgrad_kernels::random::Stream;
 
 use crate::device::{self, Buffer, RunContext, Watch};
-use crate::plan::{Plan, Task, Work, space};
+use crate::engine::Rows;
+use crate::inspect::median;
+use crate::optim::rows::RowUpdate;
+use crate::plan::{PlacedLookup, Plan, Task, Work, space};
 use crate::task::erased::Pass;
 use crate::task::frame::{Memory, Operand, Operands, Part, Region, SpaceTable};
 use crate::{Device, ElementType, Result, bf16, f16};
 
-/// A task runs for at least this long and this often, and at most that often.
+/// A task is timed at least `LEAST_ROUNDS` times, and then until `LEAST_TIME` has passed or `MOST_ROUNDS` are done.
 const LEAST_TIME: Duration = Duration::from_millis(20);
 const LEAST_ROUNDS: usize = 5;
 const MOST_ROUNDS: usize = 50;
@@ -19,7 +23,8 @@ const MOST_ROUNDS: usize = 50;
 /// its tensors in the nearest caches.
 const BETWEEN_TASKS: usize = 1 << 20;
 
-/// All that the task's time depends on, but for its device. `None` if its attributes cannot be serialised.
+/// The key under which a task's measurement is cached. It describes all that the time depends on, except the device.
+/// `None` if the operator's attributes cannot be serialised.
 pub(super) fn key(plan: &Plan, task: usize) -> Option<String> {
     let Task { node, work, operands, .. } = &plan.tasks[task];
     let mut key = match (work, node) {
@@ -42,12 +47,12 @@ pub(super) fn key(plan: &Plan, task: usize) -> Option<String> {
 
 /// The mean time of a task on `device`, in memory that does not count toward the device's limit.
 pub(super) fn task(plan: &mut Plan, task: usize, device: &Device) -> Result<Duration> {
-    let mut alone = Alone::new(plan, task, device.unlimited())?;
+    let mut alone = IsolatedTask::new(plan, task, device.unlimited())?;
     if let Work::Kernel(kernel, Pass::Backward) = plan.tasks[task].work {
         // A backward may rely on what its forward has stashed and saved.
         let is_forward = |other: &Task| matches!(other.work, Work::Kernel(own, Pass::Forward) if own == kernel);
         if let Some(forward) = plan.tasks.iter().position(is_forward) {
-            let mut before = Alone::new(plan, forward, alone.device.clone())?;
+            let mut before = IsolatedTask::new(plan, forward, alone.device.clone())?;
             before.run(plan)?;
             alone.take_values(&before)?;
         }
@@ -58,14 +63,15 @@ pub(super) fn task(plan: &mut Plan, task: usize, device: &Device) -> Result<Dura
         device.host().parallel_chunks(&mut others, BETWEEN_TASKS, |_, bytes| bytes.fill(times.len() as u8));
         times.push(alone.run(plan)?);
     }
-    // A step is a sum of tasks, and a sum of medians would fall short of it. The slowest round may have been interrupted.
+    // The result is a mean, because a step is a sum of tasks, and a sum of medians would fall short of it. The slowest
+    // round is left out, since it may have been interrupted.
     times.sort_unstable();
     times.pop();
     Ok(times.iter().sum::<Duration>() / times.len() as u32)
 }
 
 /// A task with memory of its own.
-struct Alone {
+struct IsolatedTask {
     task: usize,
     device: Device,
     operands: Operands,
@@ -73,7 +79,7 @@ struct Alone {
     table: SpaceTable,
 }
 
-impl Alone {
+impl IsolatedTask {
     fn new(plan: &Plan, task: usize, device: Device) -> Result<Self> {
         let mut end = 0usize;
         let mut moved = |part: &Part| {
@@ -96,11 +102,15 @@ impl Alone {
         let mut buffer = device.allocate(end, "measuring a task")?;
         buffer.edit(|bytes| {
             operands.parts().for_each(|part| fill(&mut bytes[part.region.start..][..part.region.len], part.element));
+            if let Some((ids, rows)) = row_numbers(plan, task, operands.list()) {
+                let ids = &mut bytes[ids.region.start..][..ids.region.len];
+                bytemuck::cast_slice_mut(ids).iter_mut().zip(scattered(rows)).for_each(|(id, row)| *id = row);
+            }
         })?;
         Ok(Self { task, device, operands, buffer, table: SpaceTable::default() })
     }
 
-    /// Copies each value that `other`, a task of the same node, has in the same place.
+    /// Copies the values of the operands that `other`, a task of the same node, has in the same slots.
     fn take_values(&mut self, other: &Self) -> Result<()> {
         for own in self.operands.list().chunk_by(|first, second| first.slot == second.slot) {
             let theirs = other.operands.list().iter().filter(|operand| operand.slot == own[0].slot);
@@ -130,6 +140,47 @@ impl Alone {
         exchange(plan);
         result.map(|()| plan.times[task])
     }
+}
+
+/// If the task looks up or updates rows of a table: the `i64` operand that chooses the rows, and the range of numbers
+/// that are valid in it.
+fn row_numbers<'a>(plan: &Plan, task: usize, operands: &'a [Operand]) -> Option<(&'a Part, Range<usize>)> {
+    let Task { node: Some(node), work: Work::Kernel(..), .. } = plan.tasks[task] else { return None };
+    let operator = &plan.nodes[node].operator;
+    let (table, first) = operator.0.looks_up().map(|_| (1, 0)).or(operator.downcast::<RowUpdate>().map(|_| (0, 1)))?;
+    let rows = *operands.iter().find(|operand| operand.slot == table)?.sizes.first()?;
+    let ids = operands.iter().filter(|operand| operand.element == ElementType::I64 && !operand.sizes.is_empty());
+    Some((ids.filter_map(|operand| operand.value.as_ref()).next()?, first..first + rows))
+}
+
+/// The numbers of `range` in a scattered order, like real token ids. No number repeats before all have appeared.
+fn scattered(range: Range<usize>) -> impl Iterator<Item = i64> {
+    const PRIME: u128 = 2_654_435_761;
+    (0..).map_while(move |index| {
+        (index * PRIME).checked_rem(range.len() as u128).map(|own| range.start as i64 + own as i64)
+    })
+}
+
+/// Measures how long the host takes to add the results of these `lookups` in backward to a gradient that is kept by
+/// `rows`.
+pub(super) fn lookups(rows: &Rows, table_rows: usize, lookups: &[&PlacedLookup], device: &Device) -> Duration {
+    let (mut rows, engine, mut numbers) = (rows.clone(), &device.host().engine, scattered(0..table_rows));
+    let given = Vec::from_iter(lookups.iter().map(|&lookup| {
+        let ids = Vec::from_iter(numbers.by_ref().take(lookup.ids.len / size_of::<i64>()));
+        (lookup, ids, vec![0.5f32; lookup.gradient.len / size_of::<f32>()])
+    }));
+    let mut buffer = vec![0u64; rows.bytes().div_ceil(size_of::<u64>())];
+    let once = |_| {
+        let started = Instant::now();
+        buffer.fill(0);
+        rows.clear();
+        for (lookup, ids, gradient) in &given {
+            rows.place(ids);
+            engine.enter(|| rows.add(engine, lookup, (ids, gradient), bytemuck::cast_slice_mut(&mut buffer)));
+        }
+        started.elapsed()
+    };
+    median((0..LEAST_ROUNDS).map(once).collect())
 }
 
 /// Values that every operator accepts: floats well inside `(0, 1)`, the index 0, and `true`.

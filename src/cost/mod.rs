@@ -1,5 +1,5 @@
-//! A cost model: it measures operators one by one, estimates steps from that, on one rank or many, and partitions
-//! graphs over devices.
+//! A cost model: it measures operators one by one, estimates steps from that, on one rank or many, searches for
+//! the best way to spread a model over a machine, and partitions graphs over devices.
 //!
 //! ```
 //! use slotgrad::cost::{CostModel, OperatorCase};
@@ -14,17 +14,24 @@
 
 mod case;
 mod file;
+mod forecast;
 mod link;
+mod machine;
 mod measure;
 mod partition;
-mod ranks;
+mod price;
+mod search;
+mod survey;
+mod timeline;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use case::{OperatorCase, OperatorCost};
+pub use forecast::{Forecast, Launches, Rates};
 pub use link::Link;
-pub use ranks::Prediction;
+pub use machine::{DeviceView, Hardware, Machine};
+pub use price::{PlacedOperator, Prediction, Price};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Model;
@@ -50,7 +57,7 @@ pub struct CostModel {
 #[serde(deny_unknown_fields)]
 struct Measurements {
     tasks: BTreeMap<String, Measurement>,
-    /// By the kind of device that the bytes come from.
+    /// The links to this kind of device, keyed by the kind of device that the bytes come from.
     links: BTreeMap<String, Link>,
 }
 

@@ -17,11 +17,12 @@ use crate::session::phase::Kind;
 use crate::session::phase::rule::{HasLoss, HasUpdateRule};
 use crate::{Device, Error, Result};
 
-/// A longer graph is cut only at the best place in each of this many stretches.
+/// The most places that are considered for a cut. A graph with more is divided into this many stretches, and only the
+/// place in each that the fewest bytes cross is considered.
 const MOST_PLACES: usize = 512;
 const MOST_ATTEMPTS: usize = 200;
 
-/// What the nodes before each place cost together, on one device.
+/// Prefix sums of the nodes' costs on one device: entry `i` is the total of the nodes before node `i`.
 struct Sums {
     seconds: Vec<f64>,
     bytes: Vec<usize>,
@@ -57,6 +58,10 @@ impl CostModel {
                 (new_bytes(&model, &mut Default::default())[0], if model.plan().backward.is_empty() { 1 } else { 2 });
             sums.push(Sums::of(&model));
             mark_fusions(graph, &model.plan(), &mut parts_fusion);
+            // A session that trains can also predict, and then fuses other operators, such as a layer and its batch norm.
+            if model.passes.has_backward() {
+                mark_fusions(graph, &model.passes.plan_evaluation()?.compiled().plan(), &mut parts_fusion);
+            }
         }
         let (crossing, mut links) = (crossing(graph), Vec::new());
         for (position, device) in devices.iter().enumerate() {
@@ -69,7 +74,8 @@ impl CostModel {
         };
 
         let available = Vec::from_iter(devices.iter().map(|device| device.memory().available));
-        // A cut that parts fused operators costs time and changes the rounding, so it is the last resort.
+        // A cut between operators that would be fused costs time and changes the rounding, so such places are tried
+        // last.
         for places in [places(&crossing, |place| !parts_fusion[place]), places(&crossing, |_| true)] {
             let mut room = available.clone();
             for _ in 0..MOST_ATTEMPTS {
@@ -171,7 +177,8 @@ fn places(crossing: &[usize], is_allowed: impl Fn(usize) -> bool) -> Vec<usize> 
     [0].into_iter().chain(best).chain([crossing.len() - 1]).collect()
 }
 
-/// The nodes of each device in the fastest partition whose estimated bytes are all below the `room`.
+/// Finds the fastest partition in which each device's estimated bytes stay below its `room`, and returns the nodes of
+/// each device.
 fn cheapest(
     places: &[usize],
     sums: &[Sums],

@@ -1,123 +1,22 @@
-//! What a kernel's slots are on a GPU, and what can be passed to a launch.
+//! What can be passed to a launch.
 
-use std::marker::PhantomData;
-
+use slotgrad_kernels::copy::Element as Stored;
 use slotgrad_kernels::cuda::Value;
 
-use super::Cuda;
-use crate::Element;
-use crate::task::arguments::Arguments;
-use crate::task::span::{Span, SpanMut};
-use crate::task::{DeviceKind, Store};
+use super::{Elements, Random, Slice, SliceMut, StepCount, Target};
+use crate::task::Store;
 
-/// Elements in the GPU's memory that a kernel may read. As an argument it is a `const T*`.
+/// What a kernel makes a step fail with. [`Cuda::fault`](super::Cuda::fault) gives it.
 #[derive(Clone, Copy, Debug)]
-pub struct Slice<'a, T> {
-    address: u64,
-    len: usize,
-    borrow: PhantomData<&'a [T]>,
-}
+pub struct Fault(pub(super) [u64; 2]);
 
-/// Elements that it may write. As an argument it is a `T*`.
-#[derive(Debug)]
-pub struct SliceMut<'a, T>(Slice<'a, T>, PhantomData<&'a mut [T]>);
-
-/// A gradient, and whether to add to it. As an argument it is the prelude's `Target`.
-#[derive(Debug)]
-pub struct Target<'a> {
-    /// The elements.
-    pub values: SliceMut<'a, f32>,
-    /// Whether to replace them or add to them.
-    pub store: Store,
-}
-
-/// [`task::Random`](crate::task::Random) on a GPU. As an argument it is the prelude's `Random`.
-#[derive(Clone, Copy, Debug)]
-pub struct Random([u64; 2]);
-
-/// [`task::StepCount`](crate::task::StepCount) on a GPU. As an argument it is a `const unsigned long long*`.
-#[derive(Clone, Copy, Debug)]
-pub struct StepCount(u64);
-
-impl Random {
-    /// Its two fields, for a kernel's struct that has a `Random` among its own.
-    pub fn words(self) -> [u64; 2] {
-        self.0
-    }
-}
-
-impl<T> Slice<'_, T> {
-    /// The number of elements.
-    pub fn count(&self) -> usize {
-        self.len
-    }
-}
-
-impl<T> SliceMut<'_, T> {
-    /// The number of elements.
-    pub fn count(&self) -> usize {
-        self.0.len
-    }
-
-    /// The same elements, to be read.
-    pub fn as_slice(&self) -> Slice<'_, T> {
-        Slice { borrow: PhantomData, ..self.0 }
-    }
-}
-
-/// The bytes of a pass's random stream, which its count of steps follows in the GPU's memory.
-pub(super) const STREAM_BYTES: usize = 16;
-
-impl crate::task::kind::Sealed for Cuda {}
-
-impl DeviceKind for Cuda {
-    type Slice<'a, T: Element> = Slice<'a, T>;
-    type SliceMut<'a, T: Element> = SliceMut<'a, T>;
-    type Target<'a> = Target<'a>;
-    type Random = Random;
-    type StepCount = StepCount;
-
-    fn slice<T: Element>(bytes: Span<'_>) -> Slice<'_, T> {
-        let address = match bytes {
-            Span::Remote(remote) => remote.address,
-            _ if bytes.len() == 0 => 0,
-            _ => unreachable!("the host's memory is staged before a task runs"),
-        };
-        Slice { address, len: bytes.len() / size_of::<T>(), borrow: PhantomData }
-    }
-
-    fn slice_mut<T: Element>(bytes: SpanMut<'_>) -> SliceMut<'_, T> {
-        let bytes = match bytes {
-            SpanMut::Host(bytes) => Span::Host(bytes),
-            SpanMut::Remote(remote) => Span::Remote(remote),
-        };
-        SliceMut(Self::slice(bytes), PhantomData)
-    }
-
-    fn target(bytes: SpanMut<'_>, store: Store) -> Target<'_> {
-        Target { values: Self::slice_mut(bytes), store }
-    }
-
-    fn clear(&self, bytes: &mut SpanMut<'_>) {
-        let bytes = Self::slice_mut::<u8>(bytes.reborrow());
-        self.raw.remember(self.raw.fill_zeros(bytes.at(), bytes.count()));
-    }
-
-    fn random(&self, arguments: Arguments) -> Random {
-        Random([self.raw.pass_values(), arguments.label])
-    }
-
-    fn step_count(&self, _: Arguments) -> StepCount {
-        StepCount(self.raw.pass_values() + STREAM_BYTES as u64)
-    }
-}
-
-/// What [`Cuda::launch`] can pass to a kernel.
+/// What [`Cuda::launch`](super::Cuda::launch) can pass to a kernel.
 ///
 /// | In Rust | In the kernel |
 /// |---|---|
 /// | [`Slice`], [`SliceMut`] | A pointer, which is null if there are no elements |
-/// | [`Target`], [`Random`] | The prelude's struct of that name |
+/// | [`Target`], [`Random`], [`Fault`] | The prelude's struct of that name |
+/// | [`StepCount`] | `const unsigned long long*` |
 /// | `Option` of a slice or a target | The same, and null for `None` |
 /// | `usize`, `u64`, `i64` | `long long` or `unsigned long long` |
 /// | `u32`, `i32`, `bool` | `int` or `unsigned` |
@@ -133,13 +32,19 @@ pub trait Sealed {
 pub trait Pointer {
     /// The address, or 0 for none.
     fn at(&self) -> u64;
+
+    /// The type in which floats are stored there.
+    fn stored(&self) -> Stored {
+        Stored::F32
+    }
 }
 
-/// A [`Target`] as a plain address. The default is one that nobody needs.
+/// Elements to write, as a plain address. As an argument it is a `Floats`, or a `Target` if it holds `f32`. The default is one that
+/// nobody needs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Out {
-    /// Where its elements start.
-    pub address: u64,
+    /// Its elements.
+    pub values: Elements,
     /// Whether to add to them.
     pub adds: bool,
 }
@@ -147,12 +52,33 @@ pub struct Out {
 impl Out {
     /// The target that replaces `values`.
     pub fn overwrite(values: impl Pointer) -> Self {
-        Self { address: values.at(), adds: false }
+        Self { values: Elements::of(values), adds: false }
     }
 
     /// Whether there is anything to write to.
     pub fn is_wanted(self) -> bool {
-        self.address != 0
+        self.values.is_there()
+    }
+
+    /// The same from `count` elements on.
+    pub fn skip(self, count: usize) -> Self {
+        Self { values: self.values.skip(count), ..self }
+    }
+
+    /// The fields of the kernels' `Floats`.
+    pub fn words(self) -> [u64; 2] {
+        let [address, element] = self.values.words();
+        [address, element | u64::from(self.adds)]
+    }
+}
+
+impl Pointer for Out {
+    fn at(&self) -> u64 {
+        self.values.address
+    }
+
+    fn stored(&self) -> Stored {
+        self.values.element
     }
 }
 
@@ -163,8 +89,8 @@ impl From<Option<Target<'_>>> for Out {
 }
 
 impl Target<'_> {
-    fn out(&self) -> Out {
-        Out { address: self.values.at(), adds: self.store == Store::Add }
+    pub(super) fn out(&self) -> Out {
+        Out { values: Elements::of(self.values.at()), adds: self.store == Store::Add }
     }
 }
 
@@ -176,13 +102,13 @@ impl Pointer for u64 {
 
 impl<T> Pointer for Slice<'_, T> {
     fn at(&self) -> u64 {
-        self.address
+        self.bytes.address
     }
 }
 
 impl<T> Pointer for SliceMut<'_, T> {
     fn at(&self) -> u64 {
-        self.0.address
+        self.0.at()
     }
 }
 
@@ -205,18 +131,16 @@ macro_rules! arguments {
     )*};
 }
 
-fn pair(Out { address, adds }: Out) -> Value<'static> {
-    Value::Pair([address, adds.into()])
-}
-
 arguments! {
     [T] Slice<'_, T>, |this| Value::Long(this.at());
     [T] SliceMut<'_, T>, |this| Value::Long(this.at());
     [T] Option<Slice<'_, T>>, |this| Value::Long(this.at());
     [T] Option<SliceMut<'_, T>>, |this| Value::Long(this.at());
-    [] Target<'_>, |this| pair(this.out());
-    [] Option<Target<'_>>, |this| pair(this.as_ref().map_or_else(Out::default, Target::out));
-    [] Out, |this| pair(*this);
+    [] Target<'_>, |this| Value::Pair(this.out().words());
+    [] Option<Target<'_>>, |this| Value::Pair(this.as_ref().map_or_else(Out::default, Target::out).words());
+    [] Out, |this| Value::Pair(this.words());
+    [] Elements, |this| Value::Pair(this.words());
+    [] Fault, |this| Value::Pair(this.0);
     [] Random, |this| Value::Pair(this.0);
     [] StepCount, |this| Value::Long(this.0);
     [] usize, |this| Value::Long(*this as u64);

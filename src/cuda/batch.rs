@@ -39,6 +39,7 @@ impl Raw {
             self.flush()?;
         }
         let mut run = self.run()?;
+        run.tally.iter_mut().for_each(|tally| tally.add(None, details.iter().copied()));
         let batch =
             run.batch.get_or_insert_with(|| Batch { kind, jobs: Vec::new(), blocks: 0, touched: HashSet::default() });
         batch.jobs.extend(joined::<JOB_WORDS>([batch.blocks as u64, len as u64].iter().chain(details).copied()));

@@ -21,7 +21,7 @@ pub(super) fn measure(cuda: &Raw) -> Result<(f64, f64)> {
         cuda,
         |rounds| launch!(cuda, DEVICE.multiply_add, Grid::blocks(blocks); 0.5f32, rounds, results.address()),
     )?;
-    let bytes = COPIED.min(gpu.memory / 64);
+    let bytes = COPIED.min(gpu.free_memory().on_device()? / 64);
     let (mut from, to) = (resources::allocate(gpu, bytes)?, resources::allocate(gpu, bytes)?);
     from.clear().on_device()?;
     let copies = rate(cuda, |copies| (0..copies).try_for_each(|_| cuda.copy(from.address(), to.address(), bytes)))?;

@@ -2,22 +2,22 @@
 
 use std::cell::{RefCell, RefMut};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 use foldhash::HashMap;
-use slotgrad_kernels::IndexError;
 use slotgrad_kernels::cuda::sources::{self, Source};
 use slotgrad_kernels::cuda::{self as driver, Gpu, Memory, Stream};
 use smallvec::SmallVec;
 
 pub(super) use super::arguments::{Out, Pointer};
 use super::batch::Batch;
-use super::faults::{Describe, Site};
 pub(super) use super::resources::Temporary;
 use super::resources::{self, Resources};
-use super::{Argument, OnDevice, Slice};
-use crate::error::{bail, lock};
-use crate::graph::Node;
+use super::tally::{Started, Tally};
+use super::{Argument, Fault, OnDevice, Slice};
+use crate::error::lock;
+use crate::gpu::faults::Describe;
+use crate::gpu::{Pass, launch_in_init};
 use crate::{Error, Precision, Result};
 
 /// The threads of a block in every built-in kernel.
@@ -49,25 +49,15 @@ pub(super) struct Setting {
 pub(super) struct Run {
     pub resources: MutexGuard<'static, Resources>,
     pub stream: Stream,
-    /// The addresses of the pass's run-time values, and of the session's fault record.
-    pub pass_values: u64,
-    pub record: u64,
-    /// The present task, and its node.
-    pub task: (usize, Option<Node>),
-    pub kept: Kept,
+    pub pass: Pass,
+    pub tables: Tables,
     pub batch: Option<Batch>,
-    /// What has failed in a call that could not say so.
-    pub failure: Option<Error>,
+    /// If it is there, launches are only listed, and no address is real.
+    pub tally: Option<Tally>,
 }
 
-/// What launches refer to, which must live as long as a graph of them.
-#[derive(Default)]
-pub(super) struct Kept {
-    /// By task, and by the address of what describes the fault, since a task may check several things.
-    pub sites: HashMap<(usize, usize), Arc<Site>>,
-    /// By their contents.
-    pub tables: HashMap<Vec<u64>, Memory>,
-}
+/// What launches refer to, which must live as long as a graph of them, by its contents.
+pub(super) type Tables = HashMap<Vec<u64>, Memory>;
 
 /// A compiled kernel.
 #[derive(Clone, Copy, Debug)]
@@ -128,6 +118,13 @@ impl Cuda {
         self.raw.launch(function, grid, arguments)
     }
 
+    /// In `forward` or `backward`: an argument with which a kernel can make the step fail, as it must on bad data. The kernel
+    /// calls `fault.raise(first, second, third)`, and `describe` makes the step's error of those three numbers. The step then
+    /// changes no weight.
+    pub fn fault(&self, describe: fn([i64; 3]) -> Error) -> Result<Fault> {
+        self.raw.fault(describe).map(Fault)
+    }
+
     /// What the built-in kernels are made of: products, convolutions, copies, sums, temporaries and faults.
     ///
     /// # Safety
@@ -146,7 +143,18 @@ impl Raw {
 
     /// The kernel `name` of one of the library's own [`sources`].
     pub fn builtin(&self, source: &'static Source, name: &str) -> Result<Function> {
-        self.setting.gpu.builtin(source).and_then(|module| module.function(name)).map(Function).on_device()
+        self.variant(source, "", false, name)
+    }
+
+    /// The same from the source as it is after some `#define` lines, and after that of `PACKED` if it `is_packed`.
+    pub fn variant(&self, source: &'static Source, definitions: &str, is_packed: bool, name: &str) -> Result<Function> {
+        let definitions = [definitions, if is_packed { "#define PACKED\n" } else { "" }].concat();
+        self.setting
+            .gpu
+            .builtin(source, &definitions)
+            .and_then(|module| module.function(name))
+            .map(Function)
+            .on_device()
     }
 
     /// As [`Cuda::grid`].
@@ -157,34 +165,43 @@ impl Raw {
     /// As [`Cuda::launch`].
     pub fn launch(&self, function: Function, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
         let values = SmallVec::<[_; 16]>::from_iter(arguments.iter().map(|argument| argument.value()));
-        // SAFETY: whoever has taken a `Raw` vouches for what its launches touch. The backend passes the planner's regions.
-        unsafe { function.0.launch(self.stream()?, grid.0, &values) }.on_device()
+        if grid.0.blocks.contains(&0) && self.run()?.tally.is_some() {
+            return Ok(());
+        }
+        let words = values.iter().flat_map(|value| value.bytes().as_chunks().0).map(|word| u64::from_ne_bytes(*word));
+        self.start(Started::plain(function.0.name()), words, |stream| {
+            // SAFETY: whoever has taken a `Raw` vouches for what its launches touch. The backend passes the planner's regions.
+            unsafe { function.0.launch(stream, grid.0, &values) }.on_device()
+        })
+    }
+
+    /// All work goes to the stream through here, after any batch of jobs. `words` has the addresses that it touches.
+    pub(crate) fn start(
+        &self,
+        what: Started,
+        words: impl IntoIterator<Item = u64>,
+        work: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.stream()?;
+        if let Some(tally) = &mut self.run()?.tally {
+            tally.add(Some(what), words);
+            return Ok(());
+        }
+        work(stream)
     }
 
     pub(super) fn run(&self) -> Result<RefMut<'_, Run>> {
-        let Some(run) = &self.run else { bail!(Kernel, "`init` cannot launch: do that in `forward` or `backward`") };
-        Ok(run.borrow_mut())
+        self.run.as_ref().map(RefCell::borrow_mut).ok_or_else(launch_in_init)
     }
 
     /// The stream, with everything so far on it.
-    pub(crate) fn stream(&self) -> Result<Stream> {
+    pub(super) fn stream(&self) -> Result<Stream> {
         self.flush()?;
         Ok(self.run()?.stream)
     }
 
-    pub(super) fn pass_values(&self) -> u64 {
-        self.run().map_or(0, |run| run.pass_values)
-    }
-
     pub(crate) fn record(&self) -> u64 {
-        self.run().map_or(0, |run| run.record)
-    }
-
-    /// Makes a failure the task's.
-    pub(super) fn remember(&self, result: Result<()>) {
-        if let (Err(error), Ok(mut run)) = (result, self.run()) {
-            run.failure.get_or_insert(error);
-        }
+        self.run().map_or(0, |run| run.pass.record)
     }
 
     /// The number of multiprocessors.
@@ -192,12 +209,22 @@ impl Raw {
         self.setting.gpu.processors
     }
 
-    /// A grid for `FOR_QUADS` of `common.cuh`, where a thread takes four elements.
+    /// The precision of the session.
+    pub fn precision(&self) -> Precision {
+        self.setting.precision
+    }
+
+    /// A grid for `FOR_PACKS` of `floats.cuh`, where a thread takes eight elements.
+    pub fn packs(&self, count: usize) -> Grid {
+        self.grid(count.div_ceil(8))
+    }
+
+    /// A grid for `FOR_QUADS`, where a thread takes four elements.
     pub fn quads(&self, count: usize) -> Grid {
         self.grid(count.div_ceil(4))
     }
 
-    /// A grid for `column_sum` of `common.cuh`, over each of `copies` matrices. Its blocks along y share the rows.
+    /// A grid for `column_sums` of `common.cuh`, over each of `copies` matrices. Its blocks along y share the rows.
     pub fn columns(&self, copies: usize, rows: usize, width: usize) -> Grid {
         let across = width.next_power_of_two().min(32);
         let (blocks, down) = (copies * width.div_ceil(across), BLOCK / across);
@@ -212,13 +239,15 @@ impl Raw {
     /// Sets so many bytes to 0.
     pub fn fill_zeros(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: whoever has taken a `Raw` passes a part of a slot or of a temporary.
-        if bytes == 0 { Ok(()) } else { unsafe { self.stream()?.clear(address, bytes) }.on_device() }
+        let fill = |stream: Stream| unsafe { stream.fill(address, bytes, 0) }.on_device();
+        if bytes == 0 { Ok(()) } else { self.start(Started::plain("fill"), [address], fill) }
     }
 
     /// Copies so many bytes, which must not overlap.
     pub fn copy(&self, from: impl Pointer, to: impl Pointer, bytes: usize) -> Result<()> {
         // SAFETY: whoever has taken a `Raw` passes parts of different slots, which the planner keeps apart.
-        if bytes == 0 { Ok(()) } else { unsafe { self.stream()?.copy(from.at(), to.at(), bytes) }.on_device() }
+        let copy = |stream: Stream| unsafe { stream.copy(from.at(), to.at(), bytes) }.on_device();
+        if bytes == 0 { Ok(()) } else { self.start(Started::plain("copy"), [from.at(), to.at()], copy) }
     }
 
     /// In `init`: announces a later call of [`temporary`](Self::temporary).
@@ -230,31 +259,33 @@ impl Raw {
     pub fn temporary(&self, which: Temporary, bytes: usize) -> Result<u64> {
         // A batch that waits may be about to use it.
         self.flush()?;
-        self.run()?.resources.temporary(which, bytes)
+        let Run { tally, resources, .. } = &mut *self.run()?;
+        tally.as_mut().map_or_else(|| resources.temporary(which, bytes), |tally| Ok(tally.temporary(which, bytes)))
     }
 
     /// The address of a copy of `words`.
     pub fn table(&self, words: Vec<u64>) -> Result<u64> {
         let mut run = self.run()?;
-        if let Some(known) = run.kept.tables.get(&words) {
+        if run.tally.is_some() {
+            return Ok(0);
+        }
+        if let Some(known) = run.tables.get(&words) {
             return Ok(known.address());
         }
         let mut memory = resources::allocate(self.setting.gpu, size_of_val(&words[..]))?;
         memory.upload(bytemuck::cast_slice(&words)).on_device()?;
-        Ok(run.kept.tables.entry(words).or_insert(memory).address())
+        Ok(run.tables.entry(words).or_insert(memory).address())
     }
 
-    /// The `Fault` of `common.cuh` for the present task. `describe` makes the step's error of the three numbers that a kernel
+    /// The prelude's `Fault` for the present task. `describe` makes the step's error of the three numbers that a kernel
     /// raises it with.
     pub fn fault(&self, describe: Describe) -> Result<[u64; 2]> {
-        let Run { task: (task, node), kept, record, .. } = &mut *self.run()?;
-        Ok([
-            *record,
-            kept.sites.entry((*task, describe as usize)).or_insert_with(|| Site::new(node.clone(), describe)).id,
-        ])
+        let pass = &mut self.run()?.pass;
+        Ok([pass.record, pass.site(describe)])
     }
 
-    /// Raises a fault at the first of `indices` that is neither below `bound` nor `exempt`.
+    /// Raises a fault at the first of `indices` that is neither below `bound` nor `exempt`. Its details are the position, the index
+    /// and the bound.
     pub fn check_indices(
         &self,
         indices: Slice<'_, i64>,
@@ -265,11 +296,6 @@ impl Raw {
         let (grid, fault) = (Grid::blocks(indices.count().min(1)), self.fault(describe)?);
         launch!(self, DEVICE.check_indices, grid; indices, indices.count(), bound, exempt.is_some(), exempt.unwrap_or(0), fault)
     }
-}
-
-/// The details of [`Raw::check_indices`]'s fault.
-pub fn index_error([position, index, bound]: [i64; 3]) -> IndexError {
-    IndexError { position: position as usize, index, bound: bound as usize }
 }
 
 /// Two floats as a field of a kernel's struct.
@@ -290,15 +316,17 @@ pub fn joined<const N: usize>(fields: impl IntoIterator<Item = u64>) -> [u64; N]
     all
 }
 
-/// Starts the built-in kernel `SOURCE.name`.
+/// Starts the built-in kernel `SOURCE.name`. After `packed` come the tensors and the distances that decide whether it is the one
+/// that is compiled with `PACKED`.
 macro_rules! launch {
-    ($cuda:expr, $source:ident.$name:ident, $grid:expr; $($argument:expr),* $(,)?) => {
+    ($cuda:expr, $source:ident.$name:ident, $grid:expr $(, packed [$($tensor:expr),*] $distances:expr)?; $($argument:expr),* $(,)?) => {{
+        let is_packed = false $(|| $crate::cuda::raw::are_packed(&[$(&$tensor),*], &$distances))?;
         $cuda.launch(
-            $cuda.builtin(&slotgrad_kernels::cuda::sources::$source, stringify!($name))?,
+            $cuda.variant(&slotgrad_kernels::cuda::sources::$source, "", is_packed, stringify!($name))?,
             $grid,
             &[$(&$argument),*],
         )
-    };
+    }};
 }
 
 pub(crate) use launch;

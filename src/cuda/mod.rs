@@ -1,42 +1,61 @@
 #![doc = include_str!("../../docs/cuda.md")]
 
 mod arguments;
-mod backend;
 mod batch;
 mod ceilings;
 mod collectives;
-mod execute;
-mod faults;
+mod convolution;
+mod dnn;
+mod driver;
+mod duties;
+mod elements;
 mod launcher;
 mod products;
 mod resources;
 mod staging;
+mod tally;
 mod transfer;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub use arguments::{Argument, Random, Slice, SliceMut, StepCount, Target};
+pub use arguments::{Argument, Fault};
+use elements::Elements;
 use launcher::Raw;
 pub use launcher::{Cuda, Function, Grid};
-use slotgrad_kernels::cuda::{Failure, Gpu};
+pub use products::Matrices;
+pub use slotgrad_kernels::cuda::Library;
+use slotgrad_kernels::cuda::{Failure, Gpu, Installation};
 
 use crate::device::DeviceBuilder;
+use crate::error::lock;
+use crate::gpu::Backend;
+pub use crate::gpu::{Random, Slice, SliceMut, StepCount, Target};
 use crate::{Device, Error, ErrorKind, Registry, Result};
 
 /// What the built-in CUDA kernels are made of, for a kernel that needs more than [`Cuda::launch`]. Start at [`Cuda::raw`].
 ///
 /// Like the crate `slotgrad-kernels`, it may change from one release to the next.
 pub mod raw {
-    pub use slotgrad_kernels::cuda::{ConvPass, Matrix};
+    pub use slotgrad_kernels::cuda::dnn::ConvPass;
+    pub use slotgrad_kernels::cuda::{Activation, Matrix};
 
     pub use super::arguments::{Out, Pointer};
     pub use super::batch::JobKind;
+    pub use super::convolution::Convolver;
+    pub(crate) use super::dnn::workspace_bytes;
+    pub use super::elements::Elements;
+    pub(crate) use super::elements::are_packed;
     pub(crate) use super::launcher::launch;
-    pub use super::launcher::{Raw, floats, index_error, joined, words};
-    pub use super::products::{Convolver, offset, rows, transposed};
-    pub use super::resources::Temporary;
+    pub use super::launcher::{Raw, floats, joined, words};
+    pub use super::products::{Epilogue, offset, rows, transposed};
+    pub use super::resources::{ScratchLayout, Temporary};
+    pub(crate) use super::tally::Started;
+    pub use super::transfer::axes;
 }
+
+/// The most that is left out of the default memory limit, for the code of kernels and for captured graphs.
+const MOST_RESERVED: usize = 512 << 20;
 
 /// The settings of a CUDA device, for [`DeviceBuilder::build_cuda`].
 #[derive(Clone)]
@@ -50,6 +69,9 @@ pub struct Options {
 
 impl Options {
     /// The GPU of this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
+    ///
+    /// A launcher may leave each rank only the GPUs that are its own, as Slurm's `--gpus-per-task` does. The rank's
+    /// local number then means one of those.
     pub fn new(ordinal: usize) -> Self {
         Self { ordinal, tf32: false, cudnn: true, registry: Registry::builtin() }
     }
@@ -60,7 +82,7 @@ impl Options {
         Self { tf32, ..self }
     }
 
-    /// Whether convolutions use cuDNN if it is installed, which is the default.
+    /// Whether convolutions and attention use cuDNN if one that fits is installed, which is the default.
     pub fn cudnn(self, cudnn: bool) -> Self {
         Self { cudnn, ..self }
     }
@@ -90,13 +112,30 @@ impl Device {
 }
 
 impl DeviceBuilder {
-    /// Makes a device of a GPU. Its default name is `cuda:` and its number, and its default limit the GPU's memory.
-    /// The threads only draw the first weights.
+    /// Makes a device of a GPU. Its default name is `cuda:` and its number. Its default limit is the memory that is free on the GPU
+    /// now, less a sixteenth or 512 MiB for the driver. The threads only draw the first weights.
     pub fn build_cuda(self, options: Options) -> Result<Device> {
-        let gpu = Gpu::open(options.ordinal).map_err(|cause| failed(cause).within("CUDA cannot be used"))?;
-        let name = format!("cuda:{}", options.ordinal);
-        self.build_beside(Arc::new(backend::Backend::new(gpu, options)?), name, gpu.memory)
+        let (gpu, name) = (open(options.ordinal)?, format!("cuda:{}", options.ordinal));
+        let backend = Backend::new(driver::Driver::new(gpu, &options), Arc::new(options.registry));
+        let free = gpu.free_memory().on_device()?;
+        self.build_beside(Arc::new(backend), name, Some(free - MOST_RESERVED.min(free / 16)))
     }
+}
+
+fn open(ordinal: usize) -> Result<&'static Gpu> {
+    let has_own = || std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && crate::ranks::is_local_rank(ordinal);
+    let own = |count: usize| if count > 0 && has_own() { ordinal % count } else { ordinal };
+    Gpu::count().map(own).and_then(Gpu::open).map_err(|cause| failed(cause).within("CUDA cannot be used"))
+}
+
+/// NVIDIA's libraries that every GPU needs, as they have been loaded: the driver, NVRTC and cuBLAS.
+pub fn libraries() -> Result<Vec<Library>> {
+    Installation::get().and_then(Installation::libraries).map(Vec::from).on_device()
+}
+
+/// The cuDNN that the GPU of this number uses, or an error that says why it has none.
+pub fn cudnn(ordinal: usize) -> Result<Library> {
+    lock(resources::Resources::of(open(ordinal)?)).dnn().map(|dnn| dnn.library())
 }
 
 /// How many GPUs can be used.

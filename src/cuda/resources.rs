@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use slotgrad_kernels::cuda::{Blas, Dnn, Gpu, Memory};
+use slotgrad_kernels::cuda::dnn::Dnn;
+use slotgrad_kernels::cuda::{Blas, Gpu, Memory};
 
 use super::OnDevice;
+use crate::Result;
 use crate::error::lock;
-use crate::{Error, Result};
+use crate::gpu::no_room;
 
 /// A piece of memory that a task may use until it ends. There are several, since the user of one may call that of another.
 #[derive(Clone, Copy, Debug)]
@@ -17,8 +19,8 @@ pub enum Temporary {
     Kernel,
     /// The partial sums of a copy.
     Sums,
-    /// The rounded operands of a product.
-    Rounded,
+    /// Copies of a library's operands in the type and at the addresses that it needs.
+    Staged,
 }
 
 /// Whoever holds its lock may put several launches in a row on the GPU's streams.
@@ -26,7 +28,7 @@ pub(super) struct Resources {
     gpu: &'static Gpu,
     blas: Option<Blas>,
     /// `None` until cuDNN has been looked for.
-    dnn: Option<Option<Dnn>>,
+    dnn: Option<Result<Dnn>>,
     temporaries: [Option<Memory>; 3],
     reserved: [usize; 3],
 }
@@ -49,12 +51,9 @@ impl Resources {
         })
     }
 
-    /// `None` if cuDNN is not installed.
-    pub fn dnn(&mut self) -> Result<Option<&mut Dnn>> {
-        Ok(match &mut self.dnn {
-            Some(dnn) => dnn.as_mut(),
-            none => none.insert(Dnn::new(self.gpu).on_device()?).as_mut(),
-        })
+    /// Fails, with the reason, if there is no cuDNN that can be used.
+    pub fn dnn(&mut self) -> Result<&mut Dnn> {
+        self.dnn.get_or_insert_with(|| Dnn::new(self.gpu).on_device()).as_mut().map_err(|cause| cause.clone())
     }
 
     /// Announces a size, which the memory report then has.
@@ -90,6 +89,28 @@ pub(super) fn identity(gpu: &'static Gpu) -> usize {
 
 /// Memory for the device's own use, which no account counts.
 pub(super) fn allocate(gpu: &'static Gpu, bytes: usize) -> Result<Memory> {
-    let message = || format!("{} has no room for a buffer of {bytes} bytes: use a smaller batch or model", gpu.name);
-    Memory::new(gpu, bytes).on_device()?.ok_or_else(|| Error::out_of_memory(bytes, 0, message()))
+    Memory::new(gpu, bytes).on_device()?.ok_or_else(|| no_room(&gpu.name, bytes))
+}
+
+/// Cuts one piece of memory into several, each of which starts at a multiple of 256 bytes from the first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ScratchLayout(usize);
+
+impl ScratchLayout {
+    /// The offset of a new piece of so many bytes.
+    pub fn take(&mut self, bytes: usize) -> u64 {
+        let start = self.0.next_multiple_of(256);
+        self.0 = start.saturating_add(bytes);
+        start as u64
+    }
+
+    /// The size of the whole.
+    pub fn bytes(self) -> usize {
+        self.0
+    }
+
+    /// The same, as the elements of a scratch or a stash of `f32`.
+    pub fn floats(self) -> usize {
+        self.0.div_ceil(size_of::<f32>())
+    }
 }

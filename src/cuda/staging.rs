@@ -4,6 +4,7 @@ use slotgrad_kernels::cuda::{Event, Gpu, Memory, Pinned};
 
 use super::{OnDevice, resources};
 use crate::Result;
+use crate::task::span::Remote;
 
 /// Up to this size a copy takes no longer than the events that would let it overlap.
 const SMALL: usize = 16 << 10;
@@ -14,11 +15,11 @@ const SMALL_SLOTS: usize = 16;
 pub(super) struct Uploads {
     gpu: &'static Gpu,
     small: [Option<Pinned>; SMALL_SLOTS],
-    large: [Option<Landing>; 2],
+    large: [Option<DoubleBuffer>; 2],
 }
 
 /// The way of a batch that is copied while the step before it still reads its own.
-struct Landing {
+struct DoubleBuffer {
     pinned: Pinned,
     memory: Memory,
     /// Where the main stream is done with `memory`.
@@ -30,9 +31,9 @@ impl Uploads {
         Self { gpu, small: Default::default(), large: Default::default() }
     }
 
-    /// Has `fill` write all the bytes of `to`, which the main stream's later work then sees.
-    pub fn send(&mut self, to: &mut Memory, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let (gpu, len) = (self.gpu, to.bytes());
+    /// Has `fill` write all the bytes of the live allocation `to`, which the main stream's later work then sees.
+    pub fn send(&mut self, to: Remote, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let (gpu, len) = (self.gpu, to.len);
         if len <= SMALL {
             self.small.rotate_left(1);
             let pinned = match &mut self.small[0] {
@@ -41,16 +42,16 @@ impl Uploads {
             };
             fill(&mut pinned.bytes().on_device()?[..len]);
             // SAFETY: `to` is allocated, and reaching the bytes has waited for the copy before.
-            return unsafe { pinned.upload(gpu.stream, to.address(), len) }.on_device();
+            return unsafe { pinned.upload(gpu.stream, to.address, len) }.on_device();
         }
         self.large.rotate_left(1);
         self.large[0].take_if(|landing| landing.memory.bytes() < len);
-        let Landing { pinned, memory, vacant } = match &mut self.large[0] {
+        let DoubleBuffer { pinned, memory, vacant } = match &mut self.large[0] {
             Some(landing) => landing,
             none => {
                 let (memory, vacant) = (resources::allocate(gpu, len)?, Event::new(gpu).on_device()?);
                 gpu.stream.record(&vacant).on_device()?;
-                none.insert(Landing { pinned: Pinned::new(gpu, len).on_device()?, memory, vacant })
+                none.insert(DoubleBuffer { pinned: Pinned::new(gpu, len).on_device()?, memory, vacant })
             }
         };
         fill(&mut pinned.bytes().on_device()?[..len]);
@@ -59,7 +60,7 @@ impl Uploads {
         unsafe {
             pinned.upload(gpu.uploads, memory.address(), len).on_device()?;
             gpu.stream.after(pinned.copied()).on_device()?;
-            gpu.stream.copy(memory.address(), to.address(), len).on_device()?;
+            gpu.stream.copy(memory.address(), to.address, len).on_device()?;
         }
         gpu.stream.record(vacant).on_device()
     }

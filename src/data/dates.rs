@@ -44,13 +44,13 @@ const SECONDS_OF_DAY: f64 = 86_400.0;
 
 /// A date, a time of day, or both, by the clock of the place where it was written.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Moment {
+pub(super) struct DateOrTime {
     date: Option<NaiveDate>,
     /// Since midnight.
     seconds: u32,
 }
 
-impl Moment {
+impl DateOrTime {
     pub fn parse(cell: &str, order: DateOrder) -> Option<Self> {
         // This spares most words and numbers the trial of every form.
         if cell.len() > 50 || cell.bytes().filter(u8::is_ascii_digit).count() < 3 || cell.parse::<f64>().is_ok() {
@@ -97,10 +97,10 @@ fn time_of_day(text: &str) -> Option<u32> {
 }
 
 pub(super) fn is_date(cell: &str) -> bool {
-    [DateOrder::DayFirst, DateOrder::MonthFirst].into_iter().any(|order| Moment::parse(cell, order).is_some())
+    [DateOrder::DayFirst, DateOrder::MonthFirst].into_iter().any(|order| DateOrTime::parse(cell, order).is_some())
 }
 
-/// One number about a [`Moment`]. A place in a cycle is a sine and a cosine, so that its end lies beside its start.
+/// One number about a [`DateOrTime`]. A place in a cycle is a sine and a cosine, so that its end lies beside its start.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Feature {
@@ -119,7 +119,7 @@ pub(super) enum Cycle {
 }
 
 impl Cycle {
-    fn angle(self, moment: Moment) -> f64 {
+    fn angle(self, moment: DateOrTime) -> f64 {
         let turns = match (self, moment.date) {
             (Self::Day, _) => f64::from(moment.seconds) / SECONDS_OF_DAY,
             // Counting by months puts a date at the same place in leap years.
@@ -134,7 +134,7 @@ impl Cycle {
 impl Feature {
     /// Those that vary among `moments`, each with its mean. A cycle that they do not nearly fill would only repeat the
     /// passing of time, and take values later that training never saw.
-    pub fn fit(moments: &[Moment]) -> Vec<(Self, f64)> {
+    pub fn fit(moments: &[DateOrTime]) -> Vec<(Self, f64)> {
         let values = |feature: Self| moments.iter().map(move |&moment| feature.of(moment));
         let range = |feature| values(feature).fold(f64::MIN, f64::max) - values(feature).fold(f64::MAX, f64::min);
         let mean = |feature| values(feature).sum::<f64>() / moments.len() as f64;
@@ -148,7 +148,7 @@ impl Feature {
         all.filter(|&feature| range(feature) > 1e-6).map(|feature| (feature, mean(feature))).collect()
     }
 
-    pub fn of(self, moment: Moment) -> f64 {
+    pub fn of(self, moment: DateOrTime) -> f64 {
         match self {
             Self::DaysSince(origin) => moment.days() - origin,
             Self::Sine(cycle) => cycle.angle(moment).sin(),

@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::dataset::check_samples;
-use super::dates::{DateOrder, Feature, Moment, is_date};
+use super::dates::{DateOrTime, DateOrder, Feature, is_date};
 use super::table::{Reading, folded, is_free_text, is_missing, plainly_spelled};
 use super::{Column, StoredArray, Table, TableReader};
 use crate::Result;
@@ -175,7 +175,7 @@ enum Cell {
     Unseen,
     Number(f64),
     Category(usize),
-    Date(Moment),
+    Date(DateOrTime),
 }
 
 impl Cell {
@@ -266,7 +266,7 @@ fn place(table: &Table, column: &Column, code: usize) -> String {
 /// The texts of a column, read as dates.
 struct Dates {
     /// Of each category.
-    moments: Vec<Option<Moment>>,
+    moments: Vec<Option<DateOrTime>>,
     /// `None` if nothing has shown it.
     order: Option<DateOrder>,
 }
@@ -283,7 +283,7 @@ impl Dates {
     /// A text that is no date, or that may be two, is an error.
     fn read(table: &Table, column: &Column, usual: Option<DateOrder>) -> Result<Self> {
         let (names, _) = column.categories().expect("the column holds text");
-        let read = |order| Vec::from_iter(names.iter().map(|name| Moment::parse(name, order)));
+        let read = |order| Vec::from_iter(names.iter().map(|name| DateOrTime::parse(name, order)));
         let (day_first, month_first) = (read(DateOrder::DayFirst), read(DateOrder::MonthFirst));
         let shown = match day_first.iter().flatten().count().cmp(&month_first.iter().flatten().count()) {
             Ordering::Greater => Some(DateOrder::DayFirst),
@@ -300,7 +300,7 @@ impl Dates {
             );
         }
         let moments = if order == Some(DateOrder::MonthFirst) { month_first } else { day_first };
-        let is_stray = |(moment, name): (&Option<Moment>, &String)| moment.is_none() && !is_missing(name, true);
+        let is_stray = |(moment, name): (&Option<DateOrTime>, &String)| moment.is_none() && !is_missing(name, true);
         if let Some(code) = moments.iter().zip(names).position(is_stray) {
             bail!(
                 Format,

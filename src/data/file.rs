@@ -78,6 +78,11 @@ impl Stamp {
 impl Bytes {
     /// Keeps a large file open, and reads anything else. An error does not name the file.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_from(path, MIN_LEFT_ON_DISK)
+    }
+
+    /// The same, where a file of so many bytes counts as `large`.
+    pub fn open_from(path: &Path, large: u64) -> Result<Self> {
         ensure!(!path.is_dir(), Io, "this is a folder: name a file in it");
         let file = File::open(path).map_err(unreadable)?;
         let stamp = Stamp::of(&file)?;
@@ -86,7 +91,7 @@ impl Bytes {
             return read_all(file).map(Self::InMemory);
         }
         let bytes = Self::OnDisk(file, stamp);
-        if stamp.length < MIN_LEFT_ON_DISK {
+        if stamp.length < large {
             return bytes.into_vec().map(Self::InMemory);
         }
         stamp.wait_for_next_tick();
@@ -213,6 +218,12 @@ impl Read for Reader<'_> {
             Bytes::OnDisk(file, _) => std::os::unix::fs::FileExt::read_at(file, target, self.position)?,
             #[cfg(windows)]
             Bytes::OnDisk(file, _) => std::os::windows::fs::FileExt::seek_read(file, target, self.position)?,
+            #[cfg(not(any(unix, windows)))]
+            Bytes::OnDisk(file, _) => {
+                // There is one thread here, so nothing else moves the handle.
+                let mut file: &File = file;
+                file.seek(SeekFrom::Start(self.position)).and_then(|_| file.read(target))?
+            }
         };
         self.position += count as u64;
         Ok(count)

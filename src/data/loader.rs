@@ -174,6 +174,7 @@ impl<D> fmt::Debug for Loader<D> {
     }
 }
 
+/// All that gathering an epoch's batches takes.
 struct Work<D> {
     dataset: Arc<D>,
     order: Vec<usize>,

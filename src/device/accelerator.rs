@@ -18,7 +18,7 @@ use crate::task::span::Remote;
 /// A kernel that meets a bad index or a non-finite number records a *fault*. While one is recorded, the session's
 /// updates and copies do nothing.
 pub(crate) trait Accelerator: Processor + fmt::Debug + Send + Sync {
-    /// A handle with no fault, whose products round their operands.
+    /// A new handle for one session. It starts with no fault, and its products round their operands to `precision`.
     fn for_session(&self, precision: Precision) -> Arc<dyn Accelerator>;
 
     /// A number that all accelerators with the same memory share.
@@ -39,8 +39,11 @@ pub(crate) trait Accelerator: Processor + fmt::Debug + Send + Sync {
     /// `None` if there is no room.
     fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn RemoteMemory>>>;
 
-    /// Starts some tasks. If `context` waits, it also ends them, and gives and forgets their fault.
+    /// Starts some tasks. Unless `context` is deferred, it also waits for them, and returns and clears any fault.
     fn run(&self, plan: &mut Plan, tasks: Range<usize>, memory: &mut Memory<'_>, context: RunContext) -> Result<()>;
+
+    /// Fills in the plan's `launches`, without running anything.
+    fn list_launches(&self, plan: &mut Plan) -> Result<()>;
 
     /// Starts a copy from the first to the second of each pair.
     fn copy(&self, pairs: &[[Remote; 2]]) -> Result<()>;
@@ -48,13 +51,14 @@ pub(crate) trait Accelerator: Processor + fmt::Debug + Send + Sync {
     /// Records a fault unless the loss is finite, or is a mean whose `denominator` is 0.
     fn check_loss(&self, loss: Scalar, denominator: Option<Scalar>) -> Result<()>;
 
-    /// If `denominator` is 0, has nothing change until the next [`fetch`](Self::fetch).
+    /// If `denominator` is 0, makes updates and copies do nothing until the next [`fetch`](Self::fetch).
     fn skip_if_empty(&self, denominator: Scalar) -> Result<()>;
 
-    /// Records a fault unless these tensors of `f32` are finite. Unless that `is_deferred`, it gives and forgets the fault.
+    /// Records a fault unless these tensors of `f32` are finite. Unless the check `is_deferred`, it also waits, and
+    /// returns and clears the fault.
     fn check_states(&self, states: &[Remote], is_deferred: bool) -> Result<()>;
 
-    /// Starts reading the figures of the step after `step` others.
+    /// Starts copying the figures of a step to the host. `step` is the number of earlier steps.
     fn fetch(&self, figures: [Scalar; 3], step: u64) -> Result<Fetched>;
 
     /// Waits for all that has been started, and gives the fault.
@@ -63,8 +67,8 @@ pub(crate) trait Accelerator: Processor + fmt::Debug + Send + Sync {
     /// Waits, and says how many of the `started` steps no fault has discarded. It gives a fault that nobody has seen.
     fn completed(&self, started: u64) -> Result<u64>;
 
-    /// Forgets a fault that has become known, and gives it unless that has been done. If it has discarded any steps,
-    /// `step` goes back to the first of them.
+    /// Clears a fault that the host has learned of, and returns it as an error unless it has been reported already. If
+    /// the fault discarded any steps, `step` is set back to the first of them.
     fn recover(&self, step: &mut u64) -> Result<()>;
 }
 

@@ -81,7 +81,8 @@ fn backward(runner: &mut TaskRunner<'_>, memory: &mut Memory<'_>, gradients: &[(
     Ok(())
 }
 
-/// Any byte is a valid `u8`, so those cannot be checked.
+/// The index of the first element that still holds the poison. A tensor of `u8` cannot be checked, since any byte is a
+/// valid value.
 fn first_poisoned(bytes: &[u8], element: ElementType) -> Option<usize> {
     let is_poison = |value: &[u8]| {
         value.iter().all(|byte| POISON.contains(byte)) && (value.len() == 1 || value[..2] == POISON[..2])

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::Device;
 use super::accelerator::RemoteMemory;
-use super::account::Charge;
+use super::account::Reservation;
 use crate::plan::space;
 use crate::task::frame::{Memory, Region};
 use crate::task::span::{Span, SpanMut};
@@ -36,7 +36,7 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync> Allocation for T {}
 pub(crate) struct Buffer {
     storage: Storage,
     len: usize,
-    _charge: Option<Charge>,
+    _charge: Option<Reservation>,
 }
 
 #[derive(Default)]
@@ -44,6 +44,8 @@ enum Storage {
     #[default]
     Empty,
     Host(Box<dyn Allocation>),
+    /// The caller's own, which is used from its first byte, and counts toward no limit.
+    Lent(Box<dyn Allocation>),
     Remote(Box<dyn RemoteMemory>, Downloads),
 }
 
@@ -57,7 +59,7 @@ struct Download {
 }
 
 impl Buffer {
-    pub(super) fn on_host(len: usize, allocator: Option<&dyn Allocator>, charge: Charge) -> Option<Self> {
+    pub(super) fn on_host(len: usize, allocator: Option<&dyn Allocator>, charge: Reservation) -> Option<Self> {
         let padded = len.checked_add(ALIGNMENT - 1)?;
         let allocation = match allocator {
             Some(allocator) => allocator.allocate(padded).filter(|lent| (**lent).as_ref().len() >= padded)?,
@@ -70,12 +72,20 @@ impl Buffer {
         Some(Self { storage: Storage::Host(allocation), len, _charge: Some(charge) })
     }
 
-    pub(super) fn remote(memory: Box<dyn RemoteMemory>, charge: Charge) -> Self {
+    pub(super) fn lent(memory: Box<dyn Allocation>) -> Self {
+        Self { len: (*memory).as_ref().len(), storage: Storage::Lent(memory), _charge: None }
+    }
+
+    pub(super) fn remote(memory: Box<dyn RemoteMemory>, charge: Reservation) -> Self {
         Self { len: memory.remote().len, storage: Storage::Remote(memory, OnceLock::new()), _charge: Some(charge) }
     }
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn is_lent(&self) -> bool {
+        matches!(self.storage, Storage::Lent(_))
     }
 
     /// Whether the kernels of `device` can use it where it lies.
@@ -95,6 +105,7 @@ impl Buffer {
                 let all = (**allocation).as_ref();
                 Span::Host(&all[all.as_ptr().align_offset(ALIGNMENT)..][..self.len][range])
             }
+            Storage::Lent(memory) => Span::Host(&(**memory).as_ref()[..self.len][range]),
             Storage::Remote(memory, _) => Span::Remote(memory.remote().part(range)),
         }
     }
@@ -166,7 +177,8 @@ impl Buffer {
         }
     }
 
-    /// Forgets what has been downloaded, since it may change.
+    /// The remote memory, if the buffer has any. Cached downloads are dropped, since the caller may change the
+    /// contents.
     fn remote_mut(&mut self) -> Option<&mut dyn RemoteMemory> {
         let Storage::Remote(memory, downloads) = &mut self.storage else { return None };
         let mut rest = downloads.take();
@@ -177,7 +189,8 @@ impl Buffer {
     }
 }
 
-/// Words, so that the bytes are aligned for any element type.
+/// Copies a range of remote memory to the host. The result is a list of words, so that it is aligned for any element
+/// type.
 fn download(memory: &dyn RemoteMemory, range: Range<usize>) -> Result<Vec<u64>> {
     let len = range.len();
     let Ok(mut words) = bytemuck::allocation::try_zeroed_vec(len.div_ceil(8)) else {
@@ -197,16 +210,19 @@ impl<'a> From<&'a mut Buffer> for SpanMut<'a> {
         if let Some(memory) = buffer.remote_mut() {
             return Self::Remote(memory.remote());
         }
-        let Storage::Host(allocation) = &mut buffer.storage else {
-            return Self::Host(bytemuck::cast_slice_mut::<u64, u8>(&mut []));
-        };
-        let all = (**allocation).as_mut();
-        let start = all.as_ptr().align_offset(ALIGNMENT);
-        Self::Host(&mut all[start..][..buffer.len])
+        Self::Host(match &mut buffer.storage {
+            Storage::Host(allocation) => {
+                let all = (**allocation).as_mut();
+                let start = all.as_ptr().align_offset(ALIGNMENT);
+                &mut all[start..][..buffer.len]
+            }
+            Storage::Lent(memory) => &mut (**memory).as_mut()[..buffer.len],
+            _ => bytemuck::cast_slice_mut::<u64, u8>(&mut []),
+        })
     }
 }
 
-/// A buffer on each device of a session.
+/// A buffer on each device of a session. After those come any in which the caller keeps a value.
 #[derive(Default)]
 pub(crate) struct Arenas(Vec<Buffer>);
 
@@ -222,7 +238,7 @@ impl Arenas {
     }
 
     fn change(&mut self, devices: &[Device], bytes: impl Fn(usize, usize) -> usize, purpose: &str) -> Result<()> {
-        self.0.resize_with(devices.len(), Buffer::default);
+        self.0.resize_with(devices.len().max(self.0.len()), Buffer::default);
         let mut each = self.0.iter_mut().zip(devices).enumerate();
         each.try_for_each(|(index, (buffer, device))| device.resize(buffer, bytes(index, buffer.len()), purpose))
     }
@@ -230,6 +246,21 @@ impl Arenas {
     /// Lends each as the `space` of its device.
     pub fn lend<'m>(&'m mut self, memory: &mut Memory<'m>, space: fn(usize) -> usize) {
         self.0.iter_mut().enumerate().for_each(|(device, buffer)| memory.lend_mut(space(device), buffer));
+    }
+
+    /// Uses `buffer` as the arena at `position`, which must come after those of the devices.
+    pub fn set(&mut self, position: usize, buffer: Buffer) {
+        self.0.resize_with(self.0.len().max(position + 1), Buffer::default);
+        self.0[position] = buffer;
+    }
+
+    pub fn all(&self) -> &[Buffer] {
+        &self.0
+    }
+
+    /// The arena of the first device.
+    pub fn first(&mut self) -> &mut Buffer {
+        &mut self.0[0]
     }
 
     pub fn span(&self, region: Region) -> Span<'_> {

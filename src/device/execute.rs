@@ -34,7 +34,7 @@ pub(crate) struct RunContext {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Watch {
     Nothing,
-    /// Whether its kernel does its duties, for the gradient checker.
+    /// Whether the task's kernel sets all that it overwrites and adds to gradients correctly, for the gradient checker.
     Duties,
     /// Whether it makes a NaN.
     Nan,
@@ -66,6 +66,11 @@ fn run_tasks(
     context: RunContext,
 ) -> Result<()> {
     if context.watch == Watch::Time {
+        crate::error::ensure!(
+            cfg!(not(target_family = "wasm")),
+            Device,
+            "WebAssembly has no clock: take the profile natively"
+        );
         plan.times.resize(plan.tasks.len(), Duration::ZERO);
     }
     if let Some(accelerator) = devices[0].accelerator() {
@@ -169,7 +174,8 @@ impl<'a, D: Executes> TaskRunner<'a, D> {
         Self { locates_nan: context.watch == Watch::Nan, ..Self::within(device, plan, index, pass) }
     }
 
-    /// The label of the `outer` arguments tells one round of a loop from another.
+    /// A runner for a task that may lie inside a loop. The label of the `outer` arguments is mixed into the node's own,
+    /// so that each round of the loop draws different random numbers.
     fn within(device: &'a D, plan: &'a mut Plan, index: usize, outer: Arguments) -> Self {
         let task = &plan.tasks[index];
         let own =
@@ -231,7 +237,7 @@ fn repeat<D: Executes>(
                 ((space, true), Some(each)) => (space, row * each..(row + 1) * each),
                 ((space, _), _) => (space, 0..bytes),
             });
-        // By the row, so that a loop which runs the other way draws the same numbers.
+        // The label depends on the row and not on the order of the rounds, so a reversed loop draws the same numbers.
         let label = Stream::new(arguments.label).fork(row as u64).label();
         for index in tasks {
             let run = |plan: &mut Plan, inner: &mut Memory<'_>| {

@@ -7,7 +7,7 @@ use slotgrad_kernels::copy::Transfer;
 use super::Device;
 use crate::error::lock;
 use crate::graph::{Literal, Node};
-use crate::plan::watched::Untried;
+use crate::plan::watched::UncheckedKernel;
 use crate::plan::{Plan, Task, Work};
 use crate::task::erased::Pass;
 use crate::task::frame::{Memory, Operand};
@@ -38,7 +38,8 @@ pub(crate) struct Given {
     pub needs_gradient: bool,
 }
 
-/// The check itself. It runs sessions, which lie above devices, so the checker submits it.
+/// The function that checks a kernel. It runs sessions, which this module may not import, so the checker registers it
+/// through `inventory`.
 pub(crate) struct Trial(pub fn(&FirstUse<'_>) -> Result<()>);
 
 inventory::collect!(Trial);
@@ -67,7 +68,7 @@ pub(super) fn try_kernel(cpu: &Cpu, plan: &mut Plan, task: usize, memory: &Memor
     Ok(())
 }
 
-fn operands(cpu: &Cpu, node: &Node, untried: &Untried, task: &Task, memory: &Memory<'_>) -> Vec<Given> {
+fn operands(cpu: &Cpu, node: &Node, untried: &UncheckedKernel, task: &Task, memory: &Memory<'_>) -> Vec<Given> {
     let slot_of = |operand: &Operand| &node.signature().slots()[operand.slot as usize];
     let mut tensors = task.operands.list().iter().filter(|operand| slot_of(operand).role().is_bound());
     let slots = node.bindings().map(|(slot, _)| slot).filter(|slot| slot.role().is_bound());

@@ -11,6 +11,7 @@ pub(crate) mod finite;
 pub(crate) mod first_use;
 mod machine;
 pub(crate) mod nan;
+mod own;
 pub(crate) mod promise;
 pub(crate) mod queue;
 
@@ -31,6 +32,8 @@ pub use buffer::{Allocation, Allocator};
 pub(crate) use buffer::{Arenas, Buffer};
 pub use description::Description;
 pub(crate) use execute::{RunContext, Watch, run};
+pub(crate) use own::AnyOwnMemory;
+pub use own::OwnMemory;
 use queue::{Job, Queue, Refusal, Ticket, WhenFull};
 use slotgrad_kernels::Engine;
 pub use slotgrad_kernels::{Isa as InstructionSet, Precision};
@@ -53,7 +56,7 @@ const DEFAULT_QUEUE_CAPACITY: usize = 256;
 /// ```
 #[derive(Clone)]
 pub struct Device {
-    /// Beside an accelerator it draws the first weights.
+    /// The host's processor. On a device with an accelerator, it computes the initial weights.
     cpu: Cpu,
     accelerator: Option<Arc<dyn Accelerator>>,
     shared: Arc<Shared>,
@@ -114,6 +117,15 @@ impl Device {
         self.shared.account.memory()
     }
 
+    /// The most that [`memory`](Self::memory) has ever had in use, in bytes.
+    pub fn peak_memory(&self) -> usize {
+        self.shared.account.peak.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    pub(crate) fn networks(&self) -> &std::sync::atomic::AtomicIsize {
+        &self.shared.account.networks
+    }
+
     pub(crate) fn is_rationed(&self) -> bool {
         self.shared.account.is_rationed
     }
@@ -134,13 +146,13 @@ impl Device {
         self.accelerator().map_or(&self.cpu, |accelerator| accelerator)
     }
 
-    /// The same device as one session sees it, whose products round their operands.
+    /// A handle of this device for one session, whose matrix products round their operands to `precision`.
     pub(crate) fn for_session(&self, precision: Precision) -> Self {
         let accelerator = self.accelerator().map(|accelerator| accelerator.for_session(precision));
         Self { cpu: self.cpu.with_precision(precision), accelerator, shared: Arc::clone(&self.shared) }
     }
 
-    /// Has each user's kernel be tried when it first runs on this device.
+    /// Turns on the check of each user-written kernel at its first run on this device.
     pub(crate) fn try_kernels(&mut self) {
         self.cpu.tried = Some(Arc::default());
     }
@@ -153,7 +165,7 @@ impl Device {
         Self { accelerator, ..builder.on(cpu.engine) }
     }
 
-    /// Waits for what has been started without waiting, and gives its error.
+    /// Waits for the work that has been queued on the accelerator, if there is one, and returns any error from it.
     pub(crate) fn wait(&self) -> Result<()> {
         self.accelerator().map_or(Ok(()), Accelerator::wait)
     }
@@ -316,11 +328,17 @@ impl DeviceBuilder {
         Ok(self.on(Engine::tuned(threads, instruction_set).map_err(refused)?))
     }
 
-    /// A device of an accelerator with this name and this much memory, unless the builder has others.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn build_beside(self, accelerator: Arc<dyn Accelerator>, name: String, memory: usize) -> Result<Device> {
+    /// Builds a device for an accelerator. `name` and `memory` apply unless the builder was given a name or a memory
+    /// limit.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn build_beside(
+        self,
+        accelerator: Arc<dyn Accelerator>,
+        name: String,
+        memory: Option<usize>,
+    ) -> Result<Device> {
         ensure!(self.allocator.is_none(), Setting, "an `allocator` lends the host's memory, which a GPU cannot use");
-        let host = Self { name: self.name.or(Some(name)), memory_limit: self.memory_limit.or(Some(memory)), ..self };
+        let host = Self { name: self.name.or(Some(name)), memory_limit: self.memory_limit.or(memory), ..self };
         Ok(Device { accelerator: Some(accelerator), ..host.build()? })
     }
 

@@ -8,7 +8,7 @@ use std::any::Any;
 use super::execute::{Executes, is_first_write};
 use crate::graph::{Node, ValueId};
 use crate::plan::repeat::Repeated;
-use crate::plan::watched::{Infinities, Maker};
+use crate::plan::watched::{Infinities, InfinityOrigin};
 use crate::plan::{Plan, Work, space};
 use crate::task::ElementType;
 use crate::task::erased::Pass;
@@ -25,7 +25,7 @@ struct Found {
     place: Option<String>,
 }
 
-/// The first tensors with a NaN, and all with an infinity.
+/// What a search through a task's tensors found: the first that holds a NaN, and all that hold an infinity.
 #[derive(Default)]
 struct Scan {
     nan: Option<Found>,
@@ -68,7 +68,9 @@ pub(crate) fn watch<D: Executes>(
     for found in &written.infinities {
         let maker = match repeated(plan, index) {
             Some(inner) => inner.plan.infinities.maker(whole(inner.spaces[found.part].0)).cloned(),
-            None if given.infinities.is_empty() => node.clone().map(|node| Maker { node, place: place(found) }),
+            None if given.infinities.is_empty() => {
+                node.clone().map(|node| InfinityOrigin { node, place: place(found) })
+            }
             None => earlier.clone(),
         };
         let is_final = found.region.space == space::gradient(space::index(found.region.space));
@@ -86,9 +88,9 @@ pub(crate) fn blame_infinite_loss(plan: &Plan, loss: ValueId) -> Option<Error> {
 }
 
 /// The error for a NaN that the kernel of `node`, or else a copy, has written at `place`.
-fn first_nan(node: Option<&Node>, place: &str, given: &Scan, maker: Option<Maker>) -> Error {
+fn first_nan(node: Option<&Node>, place: &str, given: &Scan, maker: Option<InfinityOrigin>) -> Error {
     let given_in = |found: &Found| found.place.as_ref().map_or(String::new(), |place| format!(" {place}"));
-    let is_same_call = |maker: &Maker| {
+    let is_same_call = |maker: &InfinityOrigin| {
         node.is_some_and(|node| {
             (node.called(), node.origin.location, &node.origin.scope)
                 == (maker.node.called(), maker.node.origin.location, &maker.node.origin.scope)
@@ -110,7 +112,7 @@ fn first_nan(node: Option<&Node>, place: &str, given: &Scan, maker: Option<Maker
     node.into_iter().fold(error, |error, node| node.blame(error).with_culprit())
 }
 
-fn made_infinity(Maker { node, place }: &Maker, consequence: &str) -> Error {
+fn made_infinity(InfinityOrigin { node, place }: &InfinityOrigin, consequence: &str) -> Error {
     let message = format!("it made an infinity, {place}, {consequence}: check the range of its inputs");
     node.blame(Error::new(ErrorKind::NonFinite, message)).with_culprit()
 }
@@ -169,7 +171,7 @@ fn coordinates(bytes: &[u8], part: &Part, element: ElementType, test: fn(f32) ->
         ElementType::Blocks(_) => 0.0,
         _ => element.read_as_f32(&bytes[offset * element.bytes()..][..element.bytes()]),
     };
-    // Most tensors have none, and then their gaps do not matter.
+    // Most tensors have no such element, which a quick scan of the whole span, gaps included, can show.
     (0..layout.span()).find(|&offset| test(at(offset)))?;
     let row_major = Layout::row_major(&layout.sizes);
     let offset = |place: &Vec<usize>| place.iter().zip(&layout.strides).map(|(index, stride)| index * stride).sum();

@@ -38,7 +38,8 @@ pub enum WhenFull {
     Wait,
 }
 
-/// Its thread starts with the first job, and ends once the queue has been dropped and is empty.
+/// A bounded queue of jobs. Its thread starts with the first job, and ends once the queue has been dropped and is
+/// empty.
 pub struct Queue(Arc<Shared>);
 
 struct Shared {
@@ -176,7 +177,8 @@ impl Shared {
     }
 }
 
-/// A job delivers its own failures. A panic that still gets here is a callback's, which the hook has reported.
+/// Calls a job, and ignores a panic. A job delivers its own failures, so a panic that gets this far comes from a
+/// callback, and the panic hook has already reported it.
 fn call(job: Job, ticket: Ticket, turn: Turn) {
     _ = catch_unwind(AssertUnwindSafe(|| job(ticket, turn)));
 }

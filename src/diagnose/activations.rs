@@ -3,7 +3,7 @@
 //! An activation is any operator that maps each element by itself and is not linear. Its slope is measured by running it
 //! alone, on the values that it got and on a grid.
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::first_step::FirstStep;
 use super::subject::Subject;
 use super::{Diagnosis, Symptom};
@@ -12,24 +12,25 @@ use crate::session::phase::Inference;
 use crate::task::Linearity;
 use crate::{Array, ElementType, Feed, GraphBuilder, Session, Weights};
 
-/// Below these shares of its steepest slope between -1 and 1, an activation counts as saturated, and as dead.
+/// An activation counts as saturated, or as dead, where its slope is below this share of its steepest between -1 and 1.
 const SATURATED: f32 = 0.05;
 const DEAD: f32 = 0.005;
 
-/// Where an activation's ends are looked at.
+/// The input, and its negative, at which an activation's two ends are examined.
 const FAR: f32 = 30.0;
 
+/// How much of one layer's activation has no slope.
 #[derive(Clone)]
 pub(super) struct Flatness {
     pub layer: String,
     pub units: usize,
     /// The units that are flat for every sample.
     pub dead: usize,
-    /// The share of the elements at the flat ends of a function that has two.
+    /// The share of the elements that lie on a flat end, for an activation that is flat at both ends.
     pub saturated: f32,
 }
 
-pub(super) fn check(subject: &Subject, anatomy: &Anatomy<'_>, first: &FirstStep, diagnosis: &mut Diagnosis) {
+pub(super) fn check(subject: &Subject, anatomy: &ModelParts<'_>, first: &FirstStep, diagnosis: &mut Diagnosis) {
     let graph = subject.data();
     let predicted = graph.ancestors(anatomy.predictions.iter().map(|prediction| prediction.value), false);
     let (reached, learns) = (graph.reaching(&[subject.loss]), graph.depending(|source| subject.is_trained[source]));
@@ -83,7 +84,7 @@ pub(super) fn check(subject: &Subject, anatomy: &Anatomy<'_>, first: &FirstStep,
 }
 
 /// The axis of a value's units: the last that some weight has first, as a layer's outputs are, or else the very last.
-fn unit_axis(anatomy: &Anatomy<'_>, value: ValueId) -> Option<usize> {
+fn unit_axis(anatomy: &ModelParts<'_>, value: ValueId) -> Option<usize> {
     let axes = anatomy.tensor(value).axes();
     let is_of_a_layer = |&axis: &usize| anatomy.weights().any(|weight| weight.axes().first() == Some(&axes[axis]));
     let others = || (0..axes.len()).filter(|&axis| anatomy.sample_axis(value) != Some(axis));
@@ -107,7 +108,7 @@ fn measure(
     let moved = [0.0, -1.0, 1.0].into_iter().flat_map(|side| points.iter().map(move |&x| x + side * step(x)));
     let results = apply(subject, node, &Vec::from_iter(moved))?;
     let [same, below, above] = [0, 1, 2].map(|part| &results[part * points.len()..][..points.len()]);
-    // The elements now have other neighbours, which an operator that does not map each by itself shows.
+    // The elements now have other neighbours. If their results have changed, the operator does not map each by itself.
     if same.iter().zip(outputs.iter()).any(|(new, old)| (new - old).abs() > 1e-2 * old.abs() + 1e-6) {
         return None;
     }

@@ -8,12 +8,13 @@ use crate::graph::{GraphData, Node, Source, SourceKind, ValueId};
 use crate::task::signature::Flag;
 use crate::task::{Role, Slot, TensorType};
 
-pub(super) struct Anatomy<'s> {
+/// A model's layers, its predictions and the axis of its samples.
+pub(super) struct ModelParts<'s> {
     graph: &'s GraphData,
-    /// By value: whether it depends on the batch, and whether on a weight.
+    /// For each value: `is_fed` says whether it depends on the batch, and `is_learned` whether it depends on a weight.
     pub is_fed: Vec<bool>,
     pub is_learned: Vec<bool>,
-    /// By value: whether a layer reads it, or something that is computed from it.
+    /// For each value, whether a layer reads it or something that is computed from it.
     pub is_hidden: Vec<bool>,
     /// The nodes on the way to the loss at which the batch meets a weight that is more than one number.
     pub layers: Vec<&'s Node>,
@@ -21,7 +22,7 @@ pub(super) struct Anatomy<'s> {
     pub samples: Option<Samples<'s>>,
 }
 
-/// What the model says, where the loss takes it over.
+/// An output of the model proper, at the place where the loss takes it over.
 pub(super) struct Prediction<'s> {
     pub value: ValueId,
     pub reader: &'s Node,
@@ -34,11 +35,12 @@ pub(super) struct Prediction<'s> {
 pub(super) struct Samples<'s> {
     pub name: &'s str,
     pub count: usize,
-    /// It is not just the first axis of some input, as the nodes of a graph network would be.
+    /// Whether the axis surely counts samples. If it is merely the first axis of some input, it might count something
+    /// else, such as the nodes of a graph network.
     pub is_certain: bool,
 }
 
-impl<'s> Anatomy<'s> {
+impl<'s> ModelParts<'s> {
     pub fn of(subject: &'s Subject) -> Self {
         let graph = subject.data();
         let is_weight = |source: &Source| matches!(source.kind, SourceKind::Weight(_));

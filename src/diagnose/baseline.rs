@@ -1,10 +1,11 @@
-//! What the loss would be with other predictions than the model's: a guess, and the best that there are.
+//! What the loss would be with other predictions than the model's: with a guess, and with the best possible ones.
 //!
-//! No loss has to say what it gives at chance. The model is cut off at its predictions, and the rest is minimized over them.
+//! A loss need not declare what it gives at chance. Instead, the model is cut off at its predictions, and the rest of
+//! the graph is minimized over them.
 
 use std::sync::Arc;
 
-use super::anatomy::{Anatomy, Prediction};
+use super::anatomy::{ModelParts, Prediction};
 use super::batch::Batch;
 use super::root_mean_square;
 use super::subject::Subject;
@@ -33,7 +34,7 @@ pub(super) struct Baseline {
 
 impl Baseline {
     /// `None` for a loss without predictions or without a floor, or whose predictions cannot take any value.
-    pub fn of(batch: &Batch, subject: &Subject, anatomy: &Anatomy<'_>) -> Option<Self> {
+    pub fn of(batch: &Batch, subject: &Subject, anatomy: &ModelParts<'_>) -> Option<Self> {
         // A loss that takes the slope of a prediction needs more of the model than the prediction's values.
         let slopes = subject.data().nodes.iter().filter(|node| node.construct() == Some(&Construct::Gradient));
         let is_differentiated = subject.data().ancestors(slopes.flat_map(|node| node.slots[0].iter().copied()), false);
@@ -79,7 +80,7 @@ struct CutModel {
 }
 
 impl CutModel {
-    fn new(batch: &Batch, subject: &Subject, anatomy: &Anatomy<'_>) -> Result<Self> {
+    fn new(batch: &Batch, subject: &Subject, anatomy: &ModelParts<'_>) -> Result<Self> {
         let graph = subject.data();
         let mut cut = Rewrite::of(graph, graph.values.iter().map(|value| value.largest.clone()).collect());
         batch.0.iter().for_each(|(source, data)| cut.graph.sources[*source].kind = SourceKind::Constant(data.clone()));

@@ -1,17 +1,23 @@
 //! Is the first loss what a guess would give?
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::baseline::Baseline;
 use super::subject::Subject;
 use super::{Diagnosis, Symptom, number};
 
-/// How many times the loss of equal logits a model may start with.
+/// A model that predicts logits may start with at most this multiple of the loss of equal logits.
 const MOST_FOR_LOGITS: f32 = 2.0;
 
-/// The same for other predictions, against the best constant. That knows the mean of the targets, which a new model cannot.
+/// For other predictions, the most that the first loss may be as a multiple of the best constant's. It is larger
+/// because that constant knows the mean of the targets, which a new model cannot.
 const MOST_FOR_OTHERS: f32 = 30.0;
 
-pub(super) fn check(subject: &Subject, anatomy: &Anatomy<'_>, baseline: Option<Baseline>, diagnosis: &mut Diagnosis) {
+pub(super) fn check(
+    subject: &Subject,
+    anatomy: &ModelParts<'_>,
+    baseline: Option<Baseline>,
+    diagnosis: &mut Diagnosis,
+) {
     let (first, known) = (diagnosis.first_loss, baseline.filter(|own| own.uniform.is_some() || own.has_spread()));
     let Some(baseline) = known else {
         diagnosis.facts.push(format!("The first loss is {}. What a guess would give is not known.", number(first)));

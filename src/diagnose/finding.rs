@@ -58,7 +58,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// One about the whole model.
+    /// A finding about the whole model.
     pub(super) fn general(symptom: Symptom, message: String) -> Self {
         Self { symptom, layer: None, location: None, message }
     }

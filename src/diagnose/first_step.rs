@@ -1,25 +1,26 @@
 //! The values and the gradients of the session's next step.
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::root_mean_square;
 use super::subject::Subject;
-use super::training::Trainee;
+use super::training::TrialSession;
 use crate::device::Watch;
 use crate::error::ensure;
 use crate::{Array, Error, ErrorKind, Result};
 
 pub(super) struct FirstStep {
     pub loss: f32,
-    /// By value: those that the loss is computed from, but not what exists only inside a loop.
+    /// The elements of each value that the loss is computed from. `None` for the others, and for those that exist only
+    /// inside a loop.
     pub values: Vec<Option<Array>>,
-    /// By value: the Euclidean norm of the gradient of a layer's output.
+    /// For each value that is a layer's output, the Euclidean norm of its gradient.
     pub gradient_norms: Vec<Option<f64>>,
     /// Why the step cannot be completed: a number is not finite.
     pub failure: Option<Error>,
 }
 
 impl FirstStep {
-    pub fn take(subject: &Subject, anatomy: &Anatomy<'_>, trainee: &mut Trainee<'_>) -> Result<Self> {
+    pub fn take(subject: &Subject, anatomy: &ModelParts<'_>, trainee: &mut TrialSession<'_>) -> Result<Self> {
         let count = subject.data().values.len();
         let mut step =
             Self { loss: f32::NAN, values: vec![None; count], gradient_norms: vec![None; count], failure: None };
@@ -27,7 +28,7 @@ impl FirstStep {
         trainee.reset(0.0)?;
         match step.walk(subject, anatomy, trainee) {
             Err(error) if error.kind() == ErrorKind::NonFinite => {
-                let mut watched = Trainee::watched(subject, Watch::Nan)?;
+                let mut watched = TrialSession::watched(subject, Watch::Nan)?;
                 watched.reset(0.0)?;
                 step.failure = Some(watched.try_step(&subject.batch).err().unwrap_or(error));
             }
@@ -36,7 +37,7 @@ impl FirstStep {
         Ok(step)
     }
 
-    fn walk(&mut self, subject: &Subject, anatomy: &Anatomy<'_>, trainee: &mut Trainee<'_>) -> Result<()> {
+    fn walk(&mut self, subject: &Subject, anatomy: &ModelParts<'_>, trainee: &mut TrialSession<'_>) -> Result<()> {
         let (graph, feed) = (subject.data(), subject.batch.feed(&subject.graph));
         let mut walk = trainee.session.walk(&feed)?;
         walk.0.finish_pass(false)?;

@@ -2,7 +2,7 @@
 //!
 //! That is how a bidirectional encoder works. It is a mistake if the labels are those later positions.
 
-use super::anatomy::{Anatomy, Prediction};
+use super::anatomy::{ModelParts, Prediction};
 use super::first_step::FirstStep;
 use super::influence::{Effect, Influence, culprit};
 use super::subject::Subject;
@@ -12,7 +12,7 @@ use crate::graph::Node;
 
 pub(super) fn check(
     subject: &Subject,
-    anatomy: &Anatomy<'_>,
+    anatomy: &ModelParts<'_>,
     first: &FirstStep,
     influence: &mut Influence<'_>,
     diagnosis: &mut Diagnosis,
@@ -63,7 +63,7 @@ pub(super) fn check(
 /// the prediction, if any does, or `None` if it cannot be tried.
 fn look_ahead<'s>(
     subject: &'s Subject,
-    anatomy: &Anatomy<'_>,
+    anatomy: &ModelParts<'_>,
     influence: &mut Influence<'_>,
     prediction: &Prediction<'_>,
     (source, axis, name): (usize, usize, &str),

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::batch::Batch;
 use super::first_step::FirstStep;
 use super::root_mean_square;
@@ -17,28 +17,29 @@ use crate::{Graph, Result, Session};
 /// A change below this share of a tensor's size may be rounding, as in a kernel that sums in no fixed order.
 const ROUNDING: f64 = 1e-4;
 
+/// Runs the model on changed batches, and compares some of its values.
 pub(super) struct Influence<'s> {
     subject: &'s Subject,
-    /// Its outputs are the values in `taps`.
+    /// A session whose outputs are the values in `taps`.
     session: Session<Inference>,
     taps: Vec<ValueId>,
-    /// Those values on the subject's own batch.
+    /// The elements of those values for the subject's unchanged batch.
     plain: Vec<Vec<f32>>,
 }
 
 /// What a change of the batch has done to a value.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
-    /// The positions that were spared are as they were.
+    /// The value is unchanged at the positions that the change of the batch has spared.
     Contained,
-    /// They are not.
+    /// The value has changed at a position that was spared.
     Leaked,
-    /// It has changed, and lacks the axis, so there is no telling.
+    /// The value has changed, but lacks the axis, so there is no telling at which positions.
     Untracked,
 }
 
 impl<'s> Influence<'s> {
-    pub fn new(subject: &'s Subject, anatomy: &Anatomy<'_>, first: &FirstStep) -> Result<Self> {
+    pub fn new(subject: &'s Subject, anatomy: &ModelParts<'_>, first: &FirstStep) -> Result<Self> {
         let graph = subject.data();
         let is_tapped = |&value: &ValueId| first.values[value].is_some() && graph.producer(value).is_some();
         let is_float = |&value: &ValueId| anatomy.tensor(value).element().is_float();

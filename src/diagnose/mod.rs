@@ -29,13 +29,13 @@ mod page;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use anatomy::Anatomy;
+use anatomy::ModelParts;
 use baseline::Baseline;
 pub use finding::{Finding, Symptom};
 use first_step::FirstStep;
 use influence::Influence;
 use subject::Subject;
-use training::Trainee;
+use training::TrialSession;
 
 use crate::draw::text::visible;
 use crate::session::phase::rule::{HasGradient, Optimizes, Scalar};
@@ -56,7 +56,7 @@ pub struct Diagnosis {
     layers: Vec<scale::LayerScale>,
     activations: Vec<activations::Flatness>,
     updates: Vec<updates::Update>,
-    /// By rising rate.
+    /// The trials of training, in the order of rising rate.
     trials: Vec<training::Trial>,
     fitting_rates: Option<RangeInclusive<f32>>,
 }
@@ -94,7 +94,7 @@ impl Diagnosis {
     }
 
     fn of(subject: &Subject) -> Result<Self> {
-        let (anatomy, mut trainee) = (&Anatomy::of(subject), Trainee::of(subject)?);
+        let (anatomy, mut trainee) = (&ModelParts::of(subject), TrialSession::of(subject)?);
         let first = &FirstStep::take(subject, anatomy, &mut trainee)?;
         let mut diagnosis = Self { first_loss: first.loss, ..Self::default() };
         match &first.failure {

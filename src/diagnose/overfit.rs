@@ -2,15 +2,16 @@
 //!
 //! Progress is the share that is left of the way from the best constant prediction down to the least possible loss.
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::baseline::Baseline;
 use super::rates::{STEPS, best};
 use super::subject::Subject;
-use super::training::Trainee;
+use super::training::TrialSession;
 use super::{Diagnosis, Finding, Symptom, number};
 use crate::Result;
 
-/// With these shares left, a trial may stop, the batch counts as overfitted, and the model counts as able to learn.
+/// Thresholds on the share that is left. At the first a trial may stop, at the second the batch counts as overfitted,
+/// and at the third the model counts as able to learn.
 pub(super) const ENOUGH: f32 = 0.02;
 pub(super) const FITTED: f32 = 0.25;
 pub(super) const HALF_WAY: f32 = 0.5;
@@ -21,9 +22,9 @@ const MORE_STEPS: usize = 4 * STEPS;
 
 pub(super) fn check(
     subject: &Subject,
-    anatomy: &Anatomy<'_>,
+    anatomy: &ModelParts<'_>,
     baseline: Option<Baseline>,
-    trainee: &mut Trainee<'_>,
+    trainee: &mut TrialSession<'_>,
     diagnosis: &mut Diagnosis,
 ) -> Result<()> {
     let best = best(&diagnosis.trials);

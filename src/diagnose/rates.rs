@@ -3,7 +3,7 @@
 use super::baseline::Baseline;
 use super::overfit::{ENOUGH, FITTED, HALF_WAY};
 use super::subject::Subject;
-use super::training::{Trainee, Trial};
+use super::training::{Trial, TrialSession};
 use super::{Diagnosis, Finding, Symptom, number};
 use crate::Result;
 
@@ -16,7 +16,7 @@ const DECADES: i32 = 8;
 pub(super) fn check(
     subject: &Subject,
     baseline: Option<Baseline>,
-    trainee: &mut Trainee<'_>,
+    trainee: &mut TrialSession<'_>,
     diagnosis: &mut Diagnosis,
 ) -> Result<()> {
     let (first, baseline) = (diagnosis.first_loss, baseline.filter(|baseline| baseline.has_spread()));
@@ -55,7 +55,12 @@ pub(super) fn best(trials: &[Trial]) -> &Trial {
 }
 
 /// Goes up and down from the session's rate by powers of ten, until there is nothing more to learn in that direction.
-fn sweep(subject: &Subject, baseline: Option<Baseline>, trainee: &mut Trainee<'_>, first: f32) -> Result<Vec<Trial>> {
+fn sweep(
+    subject: &Subject,
+    baseline: Option<Baseline>,
+    trainee: &mut TrialSession<'_>,
+    first: f32,
+) -> Result<Vec<Trial>> {
     let level = |share| baseline.map_or(f32::NEG_INFINITY, |baseline| baseline.level(share));
     let mut run = |factor: f32| trainee.trial(&subject.batch, factor, STEPS, level(ENOUGH));
     let mut trials = vec![run(1.0)?];

@@ -1,6 +1,6 @@
 //! Does one sample's output depend on another sample?
 
-use super::anatomy::{Anatomy, Samples};
+use super::anatomy::{ModelParts, Samples};
 use super::influence::{Effect, Influence, culprit};
 use super::subject::Subject;
 use super::{Diagnosis, Symptom};
@@ -8,7 +8,7 @@ use crate::graph::ValueId;
 
 pub(super) fn check(
     subject: &Subject,
-    anatomy: &Anatomy<'_>,
+    anatomy: &ModelParts<'_>,
     influence: &mut Influence<'_>,
     diagnosis: &mut Diagnosis,
 ) {
@@ -53,7 +53,7 @@ pub(super) fn check(
 
 /// Whether a value has an entry for each pair of samples, as the logits of a contrastive loss do. Its second axis of that
 /// size is then none that a layer has made.
-fn has_pairs(anatomy: &Anatomy<'_>, samples: &Samples<'_>, value: ValueId) -> bool {
+fn has_pairs(anatomy: &ModelParts<'_>, samples: &Samples<'_>, value: ValueId) -> bool {
     let is_of_a_weight = |axis| anatomy.weights().any(|weight| weight.axes().contains(axis));
     let axes = anatomy.tensor(value).axes().iter();
     axes.filter(|axis| axis.size().is_multiple_of(samples.count) && !is_of_a_weight(*axis)).count() > 1

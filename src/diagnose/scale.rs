@@ -1,6 +1,6 @@
 //! Where do activations and gradients explode or vanish?
 
-use super::anatomy::Anatomy;
+use super::anatomy::ModelParts;
 use super::first_step::FirstStep;
 use super::subject::Subject;
 use super::{Diagnosis, Symptom, number, root_mean_square};
@@ -24,7 +24,7 @@ pub(super) struct LayerScale {
     pub gradient: Option<f64>,
 }
 
-pub(super) fn check(subject: &Subject, anatomy: &Anatomy<'_>, first: &FirstStep, diagnosis: &mut Diagnosis) {
+pub(super) fn check(subject: &Subject, anatomy: &ModelParts<'_>, first: &FirstStep, diagnosis: &mut Diagnosis) {
     let graph = subject.data();
     let learns = graph.depending(|source| subject.is_trained[source]);
     // A sum has the scale of its terms, and one of them may be a mask of huge numbers.

@@ -15,6 +15,7 @@ use crate::traced::Recorded;
 use crate::weights::{Provenance, Table};
 use crate::{Device, Feed, Graph, Result, Weights};
 
+/// The model, the batch and the weights under examination.
 pub(super) struct Subject {
     /// The model at the sizes of the batch. Its one output is the loss.
     pub graph: Graph,
@@ -22,7 +23,7 @@ pub(super) struct Subject {
     pub batch: Batch,
     /// The name of each node as a layer.
     pub names: Vec<String>,
-    /// By source: whether it is a weight that the step changes.
+    /// For each source, whether it is a weight that the step changes.
     pub is_trained: Vec<bool>,
     /// The names of the other weights, and of the running statistics that are frozen.
     pub frozen: Vec<String>,
@@ -34,7 +35,7 @@ pub(super) struct Subject {
     pub schedule: Schedule,
     pub optimizer_states: Table,
     pub counts: Counts,
-    /// The session's, but on one device whose limit does not count the copies.
+    /// The session's settings, but with one device, whose limit does not count the copies.
     pub settings: Settings,
 }
 
@@ -51,7 +52,7 @@ impl Subject {
         Self::new(fixed.graph, loss, Batch(data.collect()), &model.engine, &model.freezing)
     }
 
-    /// A trace holds its data as constants, which become inputs.
+    /// The subject for a recorded trace. A trace holds its data as constants, which become inputs here.
     pub fn of_trace(Recorded { trace, loss, data, engine, freezing }: Recorded<'_>) -> Result<Self> {
         let (mut graph, mut batch) = (trace.clone(), Vec::new());
         for (index, source) in graph.sources.iter_mut().enumerate().filter(|(_, source)| data.contains(&source.value)) {

@@ -16,7 +16,8 @@ const WARM_UP: u64 = 20;
 /// The rate around which others are tried if the session's own is 0.
 const USUAL_RATE: f32 = 1e-3;
 
-pub(super) struct Trainee<'s> {
+/// A copy of the session that can be put back to its start.
+pub(super) struct TrialSession<'s> {
     subject: &'s Subject,
     pub session: Session,
     /// The optimizers' state at the start.
@@ -24,14 +25,14 @@ pub(super) struct Trainee<'s> {
     /// The rate of each group at the highest point that the schedule has yet to reach, and whether that is still ahead.
     rates: Vec<f32>,
     warms_up: bool,
-    /// All those rates are 0 in the session, and others stand in for them here.
+    /// Whether all those rates are 0 in the session, so that others stand in for them here.
     pub is_stopped: bool,
 }
 
 /// A run on one batch at one rate.
 #[derive(Clone)]
 pub(super) struct Trial {
-    /// That of the default optimizer, and how many times the session's own that is.
+    /// The rate of the default optimizer in this trial. `factor` is its ratio to the session's own.
     pub rate: f32,
     pub factor: f32,
     pub losses: Vec<f32>,
@@ -39,7 +40,7 @@ pub(super) struct Trial {
     pub last: f32,
 }
 
-impl<'s> Trainee<'s> {
+impl<'s> TrialSession<'s> {
     pub fn of(subject: &'s Subject) -> Result<Self> {
         Self::watched(subject, Watch::Nothing)
     }

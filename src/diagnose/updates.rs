@@ -1,12 +1,12 @@
 //! How large is each update beside its weight?
 
 use super::subject::Subject;
-use super::training::Trainee;
+use super::training::TrialSession;
 use super::{Diagnosis, Finding, Symptom, number, root_mean_square};
 use crate::Result;
 use crate::graph::Source;
 
-/// How many times its own size one update may change a weight by.
+/// The most that one update may change a weight, as a multiple of the weight's own size.
 const LARGEST: f32 = 3.0;
 
 /// A smaller weight counts as having this size, since one that starts near 0 is meant to grow.
@@ -22,11 +22,11 @@ pub(super) struct Update {
     pub share: f32,
 }
 
-pub(super) fn check(subject: &Subject, trainee: &mut Trainee<'_>, diagnosis: &mut Diagnosis) -> Result<()> {
+pub(super) fn check(subject: &Subject, trainee: &mut TrialSession<'_>, diagnosis: &mut Diagnosis) -> Result<()> {
     let graph = subject.data();
     let trained =
         Vec::from_iter(graph.sources.iter().zip(&subject.is_trained).filter(|(_, is)| **is).map(|(own, _)| own));
-    let shares = |trainee: &Trainee<'_>| {
+    let shares = |trainee: &TrialSession<'_>| {
         let share = |source: &&Source| {
             let (old, new) = (subject.weights.get(&source.name)?, trainee.session.weights().get(&source.name)?);
             let change = root_mean_square(old.iter().zip(new).map(|(old, new)| new - old));

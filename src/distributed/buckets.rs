@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::engine::Parameters;
 use crate::graph::GraphData;
 
-/// By source: the first node that uses it.
+/// For each source of `graph`, the position of the first node that uses it.
 pub(crate) fn first_uses(graph: &GraphData) -> Vec<usize> {
     let mut first = vec![0; graph.values.len()];
     for node in graph.nodes.iter().rev() {
@@ -14,18 +14,19 @@ pub(crate) fn first_uses(graph: &GraphData) -> Vec<usize> {
     graph.sources.iter().map(|source| first[source.value]).collect()
 }
 
-/// The `trained` parameters whose gradients are reduced together, from those that backward finishes first to the last. A
-/// bucket has at most `limit` bytes, or one larger gradient.
+/// Groups the `trained` parameters into *buckets*, whose gradients are summed over the ranks together. The buckets are
+/// in the order in which backward finishes them. Each has at most `limit` bytes, or else one larger gradient. Sharded
+/// weights are left out, because backward itself sums their gradients.
 ///
-/// They follow from the graph's `first_uses`, or without a graph from the order of declaration. They cannot follow from a
-/// plan, since ranks with shares of different sizes have different plans.
+/// The order comes from the graph's `first_uses`, or, in a traced session, from the order of declaration. It cannot
+/// come from a plan, since ranks with shares of different sizes have different plans.
 pub(crate) fn buckets(
     parameters: &Parameters,
     trained: &[usize],
     first_uses: &[usize],
     limit: usize,
 ) -> Vec<Vec<usize>> {
-    let mut ids = trained.to_vec();
+    let mut ids = Vec::from_iter(trained.iter().copied().filter(|&id| !parameters[id].is_sharded()));
     ids.sort_by_key(|&id| Reverse(first_uses.get(id).copied().unwrap_or(parameters[id].position)));
     let (mut buckets, mut filled) = (Vec::<Vec<usize>>::new(), 0);
     for id in ids {
@@ -42,8 +43,8 @@ pub(crate) fn buckets(
     buckets
 }
 
-/// Chooses the rank that updates each of the parameters `ids`. The largest go first, each to the rank that has least.
-/// `loads` has the elements that each rank updates.
+/// Chooses the rank that updates each of the parameters `ids`. The largest parameters are assigned first, each to the
+/// rank with the least load. `loads` holds the number of elements that each rank updates so far.
 pub(super) fn assign_owners(parameters: &mut Parameters, mut ids: Vec<usize>, loads: &mut [usize]) {
     ids.sort_by_key(|&id| Reverse(parameters[id].tensor.count()));
     for id in ids {

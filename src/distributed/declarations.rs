@@ -9,8 +9,9 @@ use crate::{Graph, Registry, Result};
 
 /// Gives all ranks the same parameters, in one order, with the values of the first rank that has declared each.
 ///
-/// The ranks have their first `shared` parameters in common already, and `new` declares this rank's others, if it has any.
-/// `declare` makes the parameters of a graph that do not exist yet, and gives the ids of all by source.
+/// The ranks already have their first `shared` parameters in common. `new` is a graph that declares this rank's other
+/// parameters, if it has any. `declare` is called with each rank's such graph: it creates the parameters that do not
+/// exist here yet, and returns the id of the parameter for each of the graph's sources.
 pub(crate) fn share_declarations(
     engine: &mut Engine,
     parallel: Parallel,
@@ -30,7 +31,7 @@ pub(crate) fn share_declarations(
             let (parameter, mut weights) = (&mut engine.executor.parameters[id], engine.weights.write());
             parameter.position = shared + placed.len();
             placed.push(id);
-            // The version stays, so that the step which has declared the weight goes on.
+            // The weight's version is not raised, so that the step which has declared the weight can go on.
             let buffer = &mut weights.entries[parameter.entry.expect("a trace's parameters are linked")].buffer;
             buffer.edit(|bytes| ranks.broadcast(Declaring, root, bytes))??;
         }

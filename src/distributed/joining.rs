@@ -1,51 +1,59 @@
-//! Building a session together with other ranks. Each step of it succeeds on all, or fails on all.
+//! Builds a session together with the other ranks. Each step of the build succeeds on all ranks, or fails on all.
 
 use std::slice;
 
 use super::buckets::assign_owners;
 use super::optimizer_state::OptimizerState;
 use super::reducer::DataParallel;
-use super::{Parallel, Ranks};
+use super::{Parallel, Ranks, Share, Strategy};
+use crate::engine::pipeline::Pipeline;
 use crate::engine::{Engine, Model, allocation};
 use crate::error::ensure;
 use crate::ranks::Tag::Building;
-use crate::ranks::{Mesh, Part};
 use crate::{Device, Graph, Result};
 
-/// Joins the job. All ranks get the first one's `seed`, and one that has no `devices` gets its share of the cores.
-pub(crate) fn join(parallel: Parallel, seed: &mut Option<u64>, devices: &mut Vec<Device>) -> Result<Mesh> {
+/// Joins the job. All ranks get the first rank's `seed`. A rank that was given no `devices` gets a CPU device with its
+/// share of the cores.
+pub(crate) fn join(seed: &mut Option<u64>, devices: &mut Vec<Device>) -> Result<Ranks> {
     let world = Ranks::world()?;
-    let mesh = world.mesh(parallel.tensor_ranks)?;
     *seed = world.value_of(Building, 0, *seed)?;
     let device = (devices.is_empty() && world.count() > 1).then(|| Device::builder().threads(world.cores()).build());
     devices.extend(world.agree(Building, device.transpose())?);
-    Ok(mesh)
+    Ok(world)
 }
 
-/// Makes a model that has not been planned yet one rank's share of the work. `parts` goes by source.
-pub(crate) fn divide(model: &mut Model, parallel: Parallel, parts: Vec<Option<Part>>) {
-    let Model { engine, passes, .. } = model;
+/// Tells a model that has not been planned yet about this rank's `share`: its parts of the weights, its stage of a
+/// pipeline, and how its gradients are summed with those of other ranks.
+pub(crate) fn divide(model: &mut Model, parallel: Parallel, share: Share, cached_plans: usize) {
+    let Model { engine, passes, whole, .. } = model;
     let (count, parameters) = (engine.settings().mesh.data.count(), &mut engine.executor.parameters);
-    parameters.iter_mut().zip(parts).for_each(|(parameter, part)| parameter.part = part);
+    parameters.iter_mut().zip(share.parts).for_each(|(parameter, part)| parameter.part = part);
+    // The sources after the model's own stand for values from an earlier stage. The pipeline owns their buffers, so
+    // their parameters get no elements.
+    parameters[whole.0.sources.len()..].iter_mut().for_each(|own| own.tensor.axes = [0.into()].into_iter().collect());
+    share.largest.into_iter().for_each(|(variable, size)| passes.largest[variable] = size);
+    model.pipeline = share.stage.map(|stage| Box::new(Pipeline::new(stage, cached_plans)));
     if engine.optimizers.is_none() || count == 1 {
         return;
     }
     engine.reducer = Some(Box::new(DataParallel::new(parallel, Some(&passes.graph.0))));
-    // The weights that are trained now are balanced by themselves, and so are those that may be later.
+    // Owners are balanced separately for the weights that are trained now and for the rest, which may be unfrozen
+    // later.
     for is_trained in [true, false].into_iter().filter(|_| parallel.shards_optimizer) {
         let is_due = |&id: &usize| passes.graph.0.sources[id].is_stored() && passes.differentiated[id] == is_trained;
-        assign_owners(parameters, (0..parameters.len()).filter(is_due).collect(), &mut vec![0; count]);
+        let ids = (0..parameters.len()).filter(is_due).filter(|&id| !parameters[id].is_sharded()).collect();
+        assign_owners(parameters, ids, &mut vec![0; count]);
     }
 }
 
 /// Compares a planned model with those of the other ranks, allocates it, and gives it the first rank's weights.
-pub(crate) fn start_static(model: &mut Box<Model>, parallel: Parallel) -> Result<()> {
+pub(crate) fn start_static(model: &mut Box<Model>, parallel: Parallel, strategy: Option<&Strategy>) -> Result<()> {
     let (engine, world) = (&model.engine, model.engine.settings().mesh.world.clone());
     if world.count() > 1 {
         let rest = format!("attributes and constants with the checksum {:08x}", checksum(&model.whole));
         let listing = Vec::from_iter(model.whole.to_string().lines().map(str::to_owned).chain([rest]));
         world.compare(Building, "models", &listing)?;
-        let mut lines = Vec::new();
+        let mut lines = Vec::from_iter(strategy.map(|own| format!("the strategy {own:?}")));
         if let Some((optimizers, objective)) = engine.optimizers.as_ref().zip(model.passes.objective()) {
             let losses = model.graph().outputs.iter().filter(|(_, value)| *value == objective.value);
             lines.extend(losses.map(|(name, _)| format!("the loss {name}")));
@@ -60,13 +68,17 @@ pub(crate) fn start_static(model: &mut Box<Model>, parallel: Parallel) -> Result
     level_weights(&model.engine, model.engine.executor.parameters.iter().filter_map(|parameter| parameter.entry))
 }
 
-/// The same for the engine of a traced session, whose model is not known yet.
+/// Compares the settings of a traced session with those of the other ranks, and gives it the first rank's weights. Its
+/// model is not known yet, so that is not compared.
 pub(crate) fn start_traced(engine: &mut Engine, parallel: Parallel) -> Result<()> {
     let cause = "its ranks may record different graphs, so no operator can wait for the others";
     ensure!(
-        parallel.tensor_ranks == 1 && !parallel.syncs_norms,
+        parallel.tensor_ranks == 1
+            && parallel.stages == 1
+            && parallel.micro_batches == 1
+            && !parallel.talks_in_passes(),
         Setting,
-        "a traced session cannot have `Parallel::tensor` or `sync_batch_norm`, since {cause}: use `Parallel::data()`"
+        "a traced session cannot have `Parallel::tensor`, a pipeline, `shard_weights` or `sync_batch_norm`, since {cause}: use `Parallel::data()`"
     );
     ensure!(
         engine.optimizers.is_some(),
@@ -90,8 +102,8 @@ fn checksum(graph: &Graph) -> u32 {
     crc32fast::hash(graph.to_json().unwrap_or_default().as_bytes())
 }
 
-/// Compares the settings that must be the same on all ranks for their weights to stay the same, with some more `lines`.
-/// Then it joins the accelerators of the ranks that exchange tensors.
+/// Checks that all ranks have the same `lines`, and the same settings where a difference would make their weights drift
+/// apart. Then it connects the accelerators of the ranks that exchange tensors.
 fn connect(engine: &Engine, parallel: Parallel, mut lines: Vec<String>) -> Result<()> {
     let (device, mesh) = (engine.device(), &engine.settings().mesh);
     let kind = if device.accelerator().is_some() { "a GPU" } else { "a CPU" };
@@ -105,21 +117,33 @@ fn connect(engine: &Engine, parallel: Parallel, mut lines: Vec<String>) -> Resul
     }
     mesh.world.compare(Building, "settings", &lines)?;
     let Some(accelerator) = device.accelerator() else { return Ok(()) };
-    let groups =
-        [(&mesh.tensor, true), (&mesh.gradients, engine.reducer.is_some()), (&mesh.data, parallel.syncs_norms)];
-    // A group that fails must not leave the next one waiting for its members.
-    let mut needed = groups.into_iter().filter(|(_, is_needed)| *is_needed);
+    // Each stage connects with both of its neighbours. All ranks connect the pairs that start at an even stage first,
+    // and the others second, so no two wait for each other.
+    let pairs = [1, 0].map(|side| (&mesh.neighbours[(side + mesh.stages.rank()) % 2], mesh.stages.count() > 1));
+    let groups = [
+        (&mesh.tensor, true),
+        (&mesh.gradients, engine.reducer.is_some()),
+        (&mesh.data, parallel.talks_in_passes()),
+        (&mesh.world, engine.optimizers.is_some() && (mesh.model.count() > 1 || parallel.shards_weights)),
+    ];
+    // All ranks hear of a failure to connect one group, so that none is left waiting in the next group.
+    let mut needed = groups.into_iter().chain(pairs).filter(|(_, is_needed)| *is_needed);
     needed.try_for_each(|(ranks, _)| mesh.world.agree(Building, accelerator.connect(ranks)))
 }
 
-/// Gives every rank these `entries` of the first one's store. They differ if a store was filled before.
+/// Overwrites these `entries` of the store with the values of the first rank that holds the same part. The ranks'
+/// values can differ if a store was filled before the session was built.
 fn level_weights(engine: &Engine, entries: impl Iterator<Item = usize>) -> Result<()> {
     let (mesh, mut weights) = (&engine.settings().mesh, engine.weights.write());
     let mut level = |entry: usize| {
         let entry = &mut weights.entries[entry];
-        let (ranks, mut bytes) =
-            (if entry.part.is_some() { &mesh.data } else { &mesh.world }, entry.buffer.bytes()?.to_vec());
-        ranks.broadcast(Building, 0, &mut bytes).and_then(|()| entry.write(&bytes))
+        let groups = match &entry.part {
+            None => [Some(&mesh.world), None],
+            Some(part) => [part.split.is_none().then_some(&mesh.tensor), part.shard.is_none().then_some(&mesh.data)],
+        };
+        let mut bytes = entry.buffer.bytes()?.to_vec();
+        groups.into_iter().flatten().try_for_each(|ranks| ranks.broadcast(Building, 0, &mut bytes))?;
+        entry.write(&bytes)
     };
     entries.filter(|_| mesh.world.count() > 1).try_for_each(&mut level).map_err(|error| mesh.world.abandon(error))
 }

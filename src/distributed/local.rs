@@ -1,6 +1,7 @@
-//! The graph that one rank runs: its own parts of the tensors, and collectives where the ranks need each other.
+//! Builds the graph that one rank of a tensor-parallel group runs. Each split tensor shrinks to the rank's own part,
+//! and collectives are inserted where the ranks need each other's data. Batch norms are also synchronised here.
 //!
-//! It has the model's sources and outputs at the same positions, so the model's keys are its keys too.
+//! The new graph has its sources and outputs at the same positions as the model, so the model's keys work for it too.
 
 use foldhash::HashMap;
 
@@ -12,15 +13,15 @@ use crate::ops::batch_norm::SyncBatchNorm;
 use crate::ops::exchange::{Parts, Summed, Sums};
 use crate::ops::spread::{self, Cut, Spread, Spreads};
 use crate::ops::{BatchNorm, Slice};
-use crate::ranks::Part;
-use crate::ranks::{Mesh, Ranks};
+use crate::ranks::{Mesh, Partition, Ranks};
 use crate::task::{DynOperator, Mode, Role};
 use crate::{Graph, Result};
 
-pub(crate) struct Local {
+pub(super) struct Local {
     pub graph: Graph,
-    /// By source: where it is split, if it is a weight that each rank keeps only a part of.
-    pub parts: Vec<Option<Part>>,
+    /// For each source, how it is split, if it is a weight that each rank keeps only a part of. The list is empty if
+    /// the model is used unchanged.
+    pub splits: Vec<Option<Partition>>,
 }
 
 impl Local {
@@ -34,16 +35,10 @@ impl Local {
             "the loss follows from a replica that no layer has split, so each rank's gradient would count: remove that \
          `replicate()`"
         );
-        ensure!(
-            parallel.tensor_ranks == 1 || graph.nodes.iter().any(spread::is_parallel),
-            Graph,
-            "the model has no parallel operator, so all ranks of `Parallel::tensor` would do the same work: split some \
-         layers with `replicate()` and `reduction()`, or use `Parallel::data()`"
-        );
         spreads.obstacle.take().filter(|_| ranks.count() > 1).map_or(Ok(()), Err)?;
         let syncs_norms = parallel.syncs_norms && mesh.data.count() > 1;
         if ranks.count() == 1 && !syncs_norms {
-            return Ok(Self { graph: model.clone(), parts: Vec::new() });
+            return Ok(Self { graph: model.clone(), splits: Vec::new() });
         }
         let stored = split_weights(graph, &mut spreads);
         let (values, converted) = (vec![usize::MAX; graph.values.len()], HashMap::default());
@@ -52,11 +47,11 @@ impl Local {
         for variable in &graph.variables {
             writer.draft.variable(&variable.name, variable.max)?;
         }
-        let mut parts = Vec::new();
+        let mut splits = Vec::new();
         for source in &graph.sources {
             let spread = stored.get(&source.value).copied().unwrap_or(Spread::Whole);
             writer.spreads.values[source.value] = spread;
-            parts.push(writer.part(source.value, spread).map_err(|error| error.at(&source.origin))?);
+            splits.push(writer.part(source.value, spread).map_err(|error| error.at(&source.origin))?);
             let (axes, element) = (writer.axes(source.value, &source.sizes, spread)?, graph.type_of(source).element());
             writer.values[source.value] = writer.draft.add_source(
                 source.name.clone(),
@@ -74,11 +69,12 @@ impl Local {
             let whole = writer.convert(*value, Spread::Whole, &origin, Marks::default())?;
             writer.draft.add_output(name.clone(), whole)?;
         }
-        Ok(Self { graph: writer.draft.finish(), parts })
+        Ok(Self { graph: writer.draft.finish(), splits })
     }
 }
 
-/// The weights that are only ever used split, along one axis, each with how.
+/// Finds the weights that every use wants split along the same axis, and returns how each is split. A rank stores only
+/// its own part of those.
 fn split_weights(graph: &GraphData, spreads: &mut Spreads<'_>) -> HashMap<ValueId, Spread> {
     let mut uses = HashMap::<ValueId, Vec<Spread>>::default();
     let operands = graph.nodes.iter().flat_map(|node| node.operands().zip(spreads.operands[node.id].clone()));
@@ -99,20 +95,22 @@ fn split_weights(graph: &GraphData, spreads: &mut Spreads<'_>) -> HashMap<ValueI
     uses.into_iter().filter_map(split).collect()
 }
 
+/// Writes the rank's graph into `draft`, node by node of the model's `graph`.
 struct Writer<'a> {
     graph: &'a GraphData,
     spreads: Spreads<'a>,
     ranks: &'a Ranks,
     draft: Draft,
-    /// By value of the model: the rank's own.
+    /// For each value of the model, the value that stands for it in the rank's graph.
     values: Vec<ValueId>,
-    /// The values that lie in another way than they were made, by whether they stop the gradient too.
+    /// The results of `convert` so far, so that no conversion is added twice. The key is the model's value, the spread
+    /// that was wanted, and whether the conversion stops the gradient.
     converted: HashMap<(ValueId, Spread, bool), ValueId>,
 }
 
 impl Writer<'_> {
-    /// `None` unless the value is split among several ranks.
-    fn part(&self, value: ValueId, spread: Spread) -> Result<Option<Part>> {
+    /// How `value` is divided among the ranks if it has this `spread`. `None` unless it is split among several ranks.
+    fn part(&self, value: ValueId, spread: Spread) -> Result<Option<Partition>> {
         let (Spread::Split { axis, cut }, count @ 2..) = (spread, self.ranks.count()) else { return Ok(None) };
         let (whole, pieces) = (self.graph.values[value].largest.clone(), self.spreads.pieces(cut));
         ensure!(
@@ -122,10 +120,10 @@ impl Writer<'_> {
              `Parallel::tensor`",
             whole.axes()[axis]
         );
-        Ok(Some(Part { whole, axis, pieces, ranks: self.ranks.clone() }))
+        Ok(Some(Partition { whole, axis, pieces, ranks: self.ranks.clone() }))
     }
 
-    /// The rank's own sizes of a source, or of what stands in a size slot.
+    /// The names and sizes of the axes that a source, or the value in a size slot, has on this rank.
     fn axes(&self, value: ValueId, sizes: &[SizeRef], spread: Spread) -> Result<Vec<NamedSize>> {
         let each = sizes.iter().map(|&size| match size {
             SizeRef::Of(other, axis) => SizeRef::Of(self.values[other], axis),
@@ -157,6 +155,12 @@ impl Writer<'_> {
             });
             slots.push(own.collect::<Result<_>>()?);
         }
+        if let Some(output) = node.outputs().next().filter(|_| spread::is_parallel(node)) {
+            // A parallel operator only asks for its operand in another spread. That conversion has been added above, so
+            // the operator needs no node.
+            self.values[output] = slots[0][0];
+            return Ok(());
+        }
         let norm = node.operator.downcast::<BatchNorm>().filter(|norm| norm.mode != Some(Mode::Evaluation));
         let (operator, marks) = match norm.zip(data) {
             Some((&norm, ranks)) => {
@@ -170,9 +174,10 @@ impl Writer<'_> {
         for (value, own) in node.outputs().zip(outputs) {
             self.name(own, value);
             self.values[value] = own;
-            if let Some(Part { axis, whole, .. }) = self.part(value, self.spreads.values[value])? {
+            if let Some(Partition { axis, whole, .. }) = self.part(value, self.spreads.values[value])? {
                 ensure!(!self.draft.varies(own, axis), Size, "{} is variable, {FIXED}", whole.axes()[axis]);
-                // Ranks draw the same random numbers for what they all have, and others for their own parts.
+                // Ranks draw the same random numbers for a value that they all have, and different ones for their own
+                // parts of a split value.
                 label = node.label.wrapping_add(self.ranks.rank() as u64);
             }
         }
@@ -185,7 +190,8 @@ impl Writer<'_> {
         self.draft.name_axes(own, &Vec::from_iter(names));
     }
 
-    /// The rank's own value for one of the model, as it is `wanted`.
+    /// Returns the value of the rank's graph that holds the model's `value` in the `wanted` spread. If that differs
+    /// from the spread in which it was computed, this adds the slice or the collective that converts it.
     fn convert(&mut self, value: ValueId, wanted: Spread, origin: &Origin, marks: Marks) -> Result<ValueId> {
         let (has, own, key) = (self.spreads.values[value], self.values[value], (value, wanted, marks.stops_gradient));
         if let Some(&known) = self.converted.get(&key) {
@@ -194,7 +200,9 @@ impl Writer<'_> {
         let (place, ranks) = (value, self.ranks.clone());
         let has_gradient = self.spreads.has_gradient[value] && !marks.stops_gradient;
         let sums = |summed| DynOperator::from(Sums { summed, place, ranks: ranks.clone() });
-        let parts = |combines, Part { axis, pieces, ranks, .. }| Parts { combines, axis, pieces, place, ranks }.into();
+        let parts = |combines, Partition { axis, pieces, ranks, .. }| {
+            Parts { combines, sums_gradient: false, axis, pieces, place, ranks }.into()
+        };
         let mut length = None;
         let operator = match (has, wanted, self.part(value, has)?, self.part(value, wanted)?) {
             _ if ranks.count() == 1 => return Ok(own),

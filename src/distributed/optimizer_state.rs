@@ -1,10 +1,9 @@
-//! The optimizers' state as one rank would have it, which is what a checkpoint holds however many ranks share it.
-
-use std::borrow::Cow;
+//! Describes the optimizers' state as a single process would have it, and which ranks hold its pieces. A checkpoint
+//! stores the state in that form, however many ranks share it.
 
 use crate::engine::Engine;
 use crate::error::ensure;
-use crate::ranks::{Mesh, Part, Tag};
+use crate::ranks::Part;
 use crate::task::TensorType;
 use crate::{Graph, Result};
 
@@ -18,16 +17,15 @@ pub(crate) struct OptimizerState {
 pub(crate) struct StateTensor {
     pub name: String,
     pub whole: TensorType,
-    /// Where it is split, as its weight is.
+    /// The part of it that this rank holds, if its weight is spread over ranks.
     pub part: Option<Part>,
-    /// The one that has it among the ranks that share a batch, unless they all do.
-    owner: Option<usize>,
+    /// Which of the ranks that share a batch holds it. `None` if they all do.
+    pub owner: Option<usize>,
 }
 
-type Gathered<'a> = (&'a StateTensor, Cow<'a, [u8]>);
-
 impl OptimizerState {
-    /// The engine's current update must be that of all the weights that it trains.
+    /// Describes the state of the engine's optimizers. The engine's current updater must cover all the weights that it
+    /// trains.
     pub fn of(engine: &Engine) -> Result<Self> {
         let (optimizers, parameters) = (engine.optimizers(), &engine.executor.parameters);
         if engine.settings().mesh.world.count() == 1 || optimizers.updaters.is_empty() {
@@ -43,40 +41,26 @@ impl OptimizerState {
         let (updater, mut tensors) = (optimizers.updater(&engine.executor, &own.weights, true)?, Vec::new());
         for (source, weight) in updater.states() {
             let (name, whole) = (source.name.clone(), updater.graph.0.type_of(source).clone());
-            let part = weight.and_then(|weight| parameters[weight].part.clone());
-            let part = part.filter(|part| part.whole.sizes() == whole.sizes());
-            let part = part.map(|part| Part { whole: whole.clone(), ..part });
+            let part = weight.and_then(|weight| parameters[weight].part.clone()).and_then(|part| {
+                match part.whole.sizes() == whole.sizes() {
+                    true => Some(Part { whole: whole.clone(), ..part }),
+                    false => part.stage.is_some().then(|| Part { stage: part.stage, ..Part::of(&whole) }),
+                }
+            });
             tensors.push(StateTensor { name, whole, part, owner: weight.and_then(|weight| parameters[weight].owner) });
         }
         let by_name = foldhash::HashMap::from_iter(tensors.iter().map(|kept| (&kept.name, kept)));
         for (source, _) in own.states() {
             let (name, tensor) = (&source.name, own.graph.0.type_of(source));
             ensure!(
-                by_name.get(name).is_some_and(|kept| kept.part.is_some() || kept.whole.is_like(tensor)),
+                by_name
+                    .get(name)
+                    .is_some_and(|kept| kept.part.as_ref().is_some_and(Part::is_cut) || kept.whole.is_like(tensor)),
                 Graph,
                 "the optimizer keeps `{name}`, which is neither split as its weight is nor the same on all ranks: \
                  choose an optimizer that works element by element for the weights that are split"
             );
         }
         Ok(Self { tensors, update: Some(updater.graph) })
-    }
-
-    /// Brings the bytes of each tensor to the rank that writes files. All ranks must ask, and the others get none.
-    pub fn gather<'a>(&'a self, engine: &'a Engine) -> Result<Vec<Gathered<'a>>> {
-        let (Mesh { world, data, .. }, mut all) = (&engine.settings().mesh, Vec::new());
-        for tensor @ StateTensor { name, whole, part, owner } in &self.tensors {
-            let mut bytes = match engine.optimizers().states.entry(name) {
-                Some(entry) => Cow::Borrowed(entry.buffer.bytes()?),
-                None => Cow::Owned(vec![0; part.as_ref().map_or(whole.bytes(), Part::bytes)]),
-            };
-            if let Some(owner @ 1..) = *owner {
-                data.broadcast(Tag::Gathering, owner, bytes.to_mut())?;
-            }
-            if let Some(part) = part.as_ref().filter(|_| data.rank() == 0) {
-                bytes = part.gather(&bytes)?.into();
-            }
-            all.extend(world.is_chief().then_some((tensor, bytes)));
-        }
-        Ok(all)
     }
 }

@@ -1,11 +1,12 @@
-//! Sums the gradients of ranks that share a batch, bucket by bucket, while their last backward goes on.
+//! Sums the gradients of the ranks that share a batch. Each bucket of gradients is sent as soon as it is complete,
+//! while the backward of the step's last micro-batch goes on.
 
 use super::Parallel;
 use super::buckets::{buckets, first_uses};
 use super::thread::CommunicationThread;
 use crate::batching::Tally;
 use crate::device::Buffer;
-use crate::engine::{Executor, Parameter, PutOff, Reducer};
+use crate::engine::{Executor, Parameter, PendingBackward, Reducer};
 use crate::graph::GraphData;
 use crate::ranks::{Exchange, Tag};
 use crate::weights::{Entry, Table};
@@ -15,12 +16,13 @@ const STARTED: &str = "the thread starts before the first gradient is sent";
 
 pub(super) struct DataParallel {
     parallel: Parallel,
-    /// By id: the first node that uses it. A traced model has no one graph, and so none of these.
+    /// For each parameter, the first node that uses it. This is empty for a traced model, which has no single graph.
     first_uses: Vec<usize>,
     /// The parameters that the latest step has trained, and their buckets.
     trained: Vec<usize>,
     buckets: Vec<Vec<usize>>,
-    /// By rank: the states that it gives to the others, and the entries of the weights that it alone updates.
+    /// For each rank: `states` has the ids of the states that it broadcasts to the others, and `updated` has the
+    /// store's entries of the weights that it alone updates.
     states: Vec<Vec<usize>>,
     updated: Vec<Vec<usize>>,
     thread: Option<CommunicationThread>,
@@ -32,8 +34,8 @@ impl DataParallel {
         Self { parallel, first_uses: graph.map_or(Vec::new(), first_uses), trained, buckets, states, updated, thread }
     }
 
-    /// Learns what the other ranks' traces have done. Gives the parameters that a gradient has reached on any rank, and
-    /// has each state come from the first rank that has changed it.
+    /// Learns what the other ranks' traces have done in this step. Returns the parameters that a gradient has reached
+    /// on any rank, and notes that each changed state is to come from the first rank that has changed it.
     fn survey(&mut self, Executor { parameters, settings, .. }: &mut Executor) -> Result<Vec<usize>> {
         const REACHED: u8 = 1;
         const CHANGED: u8 = 2;
@@ -47,7 +49,8 @@ impl DataParallel {
         self.states.iter_mut().for_each(Vec::clear);
         for (id, rank) in ids.iter().enumerate().filter_map(|(place, &id)| Some((id, first(place, CHANGED)?))) {
             parameters[id].allocate_state(&settings.devices, false)?;
-            // The rank that has run the state's operators checks it as strictly as they need.
+            // A rank that only receives the state allows infinities in it. The rank that has run the state's operators
+            // knows whether they do, and checks it.
             let state = &mut parameters[id].state;
             (state.allows_infinity, state.is_changed) = (state.allows_infinity || !state.is_changed, true);
             self.states[rank].push(id);
@@ -55,7 +58,8 @@ impl DataParallel {
         Ok(ids.iter().enumerate().filter(|&(place, _)| first(place, REACHED).is_some()).map(|(_, &id)| id).collect())
     }
 
-    /// Makes the buckets of these parameters, unless the step before had the same.
+    /// Makes the buckets of the `trained` parameters, unless the step before trained the same ones, and starts a
+    /// communication thread with enough room for them.
     fn arrange(&mut self, executor: &Executor, trained: &[usize]) -> Result<()> {
         let (parameters, ranks) = (&executor.parameters, &executor.settings.mesh.gradients);
         if self.trained != trained {
@@ -65,7 +69,7 @@ impl DataParallel {
             let owned = trained.iter().filter_map(|&id| parameters[id].owner.zip(parameters[id].entry));
             owned.for_each(|(owner, entry)| self.updated[owner].push(entry));
         }
-        let sent = trained.iter().chain(self.states.iter().flatten()).map(|&id| parameters[id].tensor.bytes()).sum();
+        let sent = self.buckets.iter().chain(&self.states).flatten().map(|&id| parameters[id].tensor.bytes()).sum();
         let (requests, packing) = (self.buckets.len() + ranks.count(), self.host_bytes(executor.device(), sent));
         if self.thread.as_ref().is_none_or(|thread| !thread.has_room(requests, packing)) {
             self.thread = None;
@@ -76,11 +80,7 @@ impl DataParallel {
 }
 
 impl Reducer for DataParallel {
-    fn runs_empty(&self) -> bool {
-        self.parallel.syncs_norms
-    }
-
-    /// Small tensors are packed together there. Accelerators need none.
+    /// The size of the buffer in which small tensors are packed together. An accelerator needs no such buffer.
     fn host_bytes(&self, device: &Device, bytes: usize) -> usize {
         if device.accelerator().is_some() { 0 } else { bytes.min(self.parallel.bucket_bytes) }
     }
@@ -88,7 +88,7 @@ impl Reducer for DataParallel {
     fn reduce(
         &mut self,
         executor: &mut Executor,
-        last: Option<PutOff<'_>>,
+        last: Option<PendingBackward<'_>>,
         trained: Option<&[usize]>,
         tally: &mut Tally,
         place: usize,
@@ -109,7 +109,7 @@ impl Reducer for DataParallel {
         self.trained.iter().try_for_each(|&id| executor.parameters[id].reach(&executor.settings.devices, true))?;
 
         // Two groups of NCCL that work at once on one GPU can deadlock, so there backward's own collectives go first.
-        let has_collectives = self.parallel.tensor_ranks > 1 || self.parallel.syncs_norms;
+        let has_collectives = self.parallel.tensor_ranks > 1 || self.parallel.talks_in_passes();
         let overlaps = !has_collectives || executor.device().accelerator().is_none();
         let [gradient, state]: [fn(&mut Parameter) -> &mut Buffer; 2] =
             [|own| &mut own.gradient, |own| &mut own.state.working];

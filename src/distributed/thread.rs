@@ -1,4 +1,5 @@
-//! The communication thread. It is handed whole buffers, and hands them back, so it shares no memory with a step.
+//! The communication thread, which runs collectives while the caller goes on with backward. It takes ownership of whole
+//! buffers and hands them back afterwards, so it shares no memory with a running step.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -12,29 +13,30 @@ struct Request {
     exchange: Exchange,
     buffers: Vec<Buffer>,
     outcome: Result<()>,
-    /// If they lie on a GPU: the end of its work on them.
+    /// If the buffers are on a GPU, an event that fires when the GPU has finished writing them.
     #[cfg(feature = "cuda")]
     ready: Option<Result<slotgrad_kernels::cuda::Event>>,
 }
 
-/// Carries out requests in order. All ranks must send the same ones.
+/// A handle of the thread, which carries out requests in order. All ranks must send the same requests.
 pub(super) struct CommunicationThread {
     #[cfg(feature = "cuda")]
     ranks: Ranks,
     outbox: SyncSender<Request>,
     inbox: Receiver<Request>,
-    /// Lists to use again, in the order of their last use, so that a step allocates nothing.
+    /// Emptied lists of buffers, oldest first. They are used again, so that a step allocates nothing.
     spare: VecDeque<Vec<Buffer>>,
     room: [usize; 2],
 }
 
 impl CommunicationThread {
-    /// Up to `requests` can be underway. Small buffers are copied together into `packing` bytes, to go in one call.
+    /// Starts the thread, with room for so many `requests` at once. It gets a buffer of `packing` bytes, into which it
+    /// copies small buffers to send them in one call.
     pub fn start(ranks: Ranks, requests: usize, packing: usize) -> Result<Self> {
         let (room, mut packing) = ([requests, packing], Device::interpreter().allocate(packing, "packing gradients")?);
         let ((outbox, sent), (done, inbox)) = (sync_channel::<Request>(requests), sync_channel(requests));
         let own = ranks.clone();
-        // Nothing waits for the thread, which may itself be waiting for ranks that will never come.
+        // The thread is never joined, because it may be waiting for ranks that will never come.
         let work = move || {
             for mut request in sent {
                 request.outcome = Error::catching(|| request.deliver(&own, &mut packing));
@@ -62,7 +64,8 @@ impl CommunicationThread {
         requests <= self.room[0] && packing <= self.room[1]
     }
 
-    /// Takes the buffers at these `places`, which are empty until they are collected.
+    /// Queues an `exchange` of the buffers of the `holders` at these `places`. The buffers are moved to the thread, so
+    /// the holders have empty ones until `collect` puts them back.
     pub fn send<T>(
         &mut self,
         exchange: Exchange,
@@ -85,7 +88,7 @@ impl CommunicationThread {
             .expect(RUNNING);
     }
 
-    /// Waits for the oldest request, and puts its buffers back, whether or not it was delivered.
+    /// Waits for the oldest request, and puts its buffers back, whether or not the exchange has succeeded.
     pub fn collect<T>(&mut self, holders: &mut [T], places: &[usize], buffer: fn(&mut T) -> &mut Buffer) -> Result<()> {
         let Request { mut buffers, outcome, .. } = self.inbox.recv().expect(RUNNING);
         places.iter().zip(buffers.drain(..)).for_each(|(&place, own)| *buffer(&mut holders[place]) = own);
@@ -100,7 +103,7 @@ impl Request {
     fn deliver(&mut self, ranks: &Ranks, packing: &mut Buffer) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(ready) = self.ready.take() {
-            return ranks.deliver(&ready?, self.exchange, &mut self.buffers);
+            return ranks.deliver(&ready?, self.exchange, self.buffers.iter_mut().map(Into::into));
         }
         deliver_packed(ranks, self.exchange, &mut self.buffers, packing)
     }

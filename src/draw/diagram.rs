@@ -65,11 +65,12 @@ impl fmt::Debug for Diagram {
     }
 }
 
+/// A diagram that is being put together.
 #[derive(Default)]
 pub(super) struct Sketch {
     pub cards: BTreeMap<Place, Card>,
     /// With the slots at which each ends.
-    pub arrows: BTreeMap<(Cargo, Place, Place), Vec<String>>,
+    pub arrows: BTreeMap<(Payload, Place, Place), Vec<String>>,
 }
 
 /// What a card stands for. A group of nodes goes by the position of its first.
@@ -83,12 +84,13 @@ pub(super) enum Place {
 
 /// What an arrow carries.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Cargo {
+pub(super) enum Payload {
     Value,
     Gradient,
     Saved,
 }
 
+/// One box of a diagram.
 pub(super) struct Card {
     pub title: String,
     pub colours: Colours,
@@ -111,7 +113,7 @@ impl fmt::Display for Place {
     }
 }
 
-impl Cargo {
+impl Payload {
     pub fn colour(self) -> &'static str {
         match self {
             Self::Value => VALUE.line,
@@ -122,7 +124,7 @@ impl Cargo {
 }
 
 impl Sketch {
-    fn connect(&mut self, cargo: Cargo, from: Place, to: Place, label: Option<&str>) {
+    fn connect(&mut self, cargo: Payload, from: Place, to: Place, label: Option<&str>) {
         if from != to {
             let labels = self.arrows.entry((cargo, from, to)).or_default();
             labels.extend(label.filter(|label| labels.iter().all(|own| own != label)).map(str::to_owned));
@@ -162,22 +164,22 @@ impl Diagram {
             for entry in flow.forward(node).iter().filter(|entry| entry.permission == Permission::Read) {
                 if let Some(from) = is_drawn(entry).and_then(origin) {
                     let label = self.folded(node).is_none().then_some(&*entry.slot);
-                    sketch.connect(Cargo::Value, from, Place::Forward(first[node.id]), label);
+                    sketch.connect(Payload::Value, from, Place::Forward(first[node.id]), label);
                 }
             }
             for entry in flow.backward(node).iter().filter(|entry| entry.permission == Permission::Add) {
                 if let Some(Place::Forward(to)) = is_drawn(entry).and_then(origin) {
                     let label = self.folded(node).is_none().then_some(&*entry.slot);
-                    sketch.connect(Cargo::Gradient, Place::Backward(first[node.id]), Place::Backward(to), label);
+                    sketch.connect(Payload::Gradient, Place::Backward(first[node.id]), Place::Backward(to), label);
                 }
             }
         }
         for (index, (name, value)) in graph.outputs.iter().enumerate() {
             let Some(from) = origin(*value).filter(|_| is_shown(*value) || self.scope.is_empty()) else { continue };
             sketch.cards.insert(Place::Output(index), self.terminal(format!("output {name}"), *value));
-            sketch.connect(Cargo::Value, from, Place::Output(index), None);
+            sketch.connect(Payload::Value, from, Place::Output(index), None);
             if let (Place::Forward(node), true) = (from, flow.seeds.contains(value) && flow.needs_gradient[*value]) {
-                sketch.connect(Cargo::Gradient, Place::Output(index), Place::Backward(node), Some("seed"));
+                sketch.connect(Payload::Gradient, Place::Output(index), Place::Backward(node), Some("seed"));
             }
         }
         // What an arrow ends at and has no card yet is an input, or lies outside the scope.
@@ -217,7 +219,7 @@ impl Diagram {
         if group.iter().any(|node| flow.has_backward(node)) {
             let title = format!("{title} backward");
             sketch.cards.insert(places[1], Card { title, colours: GRADIENT, rows: backward });
-            saved.iter().for_each(|slot| sketch.connect(Cargo::Saved, places[0], places[1], Some(slot)));
+            saved.iter().for_each(|slot| sketch.connect(Payload::Saved, places[0], places[1], Some(slot)));
         }
     }
 

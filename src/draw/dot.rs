@@ -1,6 +1,6 @@
 //! A sketch in the language of Graphviz: forward runs down the left, and backward up the right.
 
-use super::diagram::{Card, Cargo, Place, Sketch};
+use super::diagram::{Card, Payload, Place, Sketch};
 use super::{SAVED, text};
 
 pub(super) fn write(sketch: &Sketch) -> String {
@@ -17,17 +17,17 @@ pub(super) fn write(sketch: &Sketch) -> String {
         let Place::Backward(node) = place else { continue };
         let forward = Place::Forward(node);
         lines.push(format!("  {{ rank=same; {forward}; {place}; }}"));
-        if !sketch.arrows.contains_key(&(Cargo::Saved, forward, place)) {
+        if !sketch.arrows.contains_key(&(Payload::Saved, forward, place)) {
             lines.push(format!("  {forward} -> {place} [style=invis];"));
         }
     }
     for (&(cargo, from, to), slots) in &sketch.arrows {
         let (colour, slots) = (cargo.colour(), escape(&slots.join(", ")));
         let arrow = match cargo {
-            Cargo::Value => format!("{from} -> {to} [label=<&nbsp;{slots}>"),
+            Payload::Value => format!("{from} -> {to} [label=<&nbsp;{slots}>"),
             // It is laid out in the direction of forward, so that each backward stands beside its forward.
-            Cargo::Gradient => format!("{to} -> {from} [dir=back, label=<&nbsp;{slots}>"),
-            Cargo::Saved => format!("{from} -> {to} [style=dashed, label=<saved: {slots}>"),
+            Payload::Gradient => format!("{to} -> {from} [dir=back, label=<&nbsp;{slots}>"),
+            Payload::Saved => format!("{from} -> {to} [style=dashed, label=<saved: {slots}>"),
         };
         lines.push(format!("  {arrow}, color=\"{colour}\", fontcolor=\"{colour}\"];"));
     }

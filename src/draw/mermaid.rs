@@ -1,6 +1,6 @@
 //! A sketch as a Mermaid flowchart.
 
-use super::diagram::{Cargo, Sketch};
+use super::diagram::{Payload, Sketch};
 use super::text;
 
 pub(super) fn write(sketch: &Sketch) -> String {
@@ -15,16 +15,16 @@ pub(super) fn write(sketch: &Sketch) -> String {
         lines.push(format!("  style {place} fill:{},stroke:{},color:#111", card.colours.fill, card.colours.line));
     }
     // An arrow from each forward to its backward would shear the two columns apart. The marked rows say what is saved.
-    let arrows = || sketch.arrows.iter().filter(|((cargo, ..), _)| *cargo != Cargo::Saved);
+    let arrows = || sketch.arrows.iter().filter(|((cargo, ..), _)| *cargo != Payload::Saved);
     for (&(cargo, from, to), slots) in arrows() {
         let label = if slots.is_empty() { String::new() } else { format!("|\"{}\"|", escape(&slots.join(", "))) };
         lines.push(match cargo {
             // Mermaid has no arrow that points against the layout, so this has two heads, and its style hides one.
-            Cargo::Gradient => format!("  {to} <-->{label} {from}"),
+            Payload::Gradient => format!("  {to} <-->{label} {from}"),
             _ => format!("  {from} -->{label} {to}"),
         });
     }
-    for (cargo, more) in [(Cargo::Value, ""), (Cargo::Gradient, ",marker-end:none")] {
+    for (cargo, more) in [(Payload::Value, ""), (Payload::Gradient, ",marker-end:none")] {
         let own = arrows().enumerate().filter(|(_, (arrow, _))| arrow.0 == cargo);
         let positions = Vec::from_iter(own.map(|(position, _)| position.to_string()));
         if !positions.is_empty() {

@@ -9,6 +9,7 @@ mod flow;
 mod mermaid;
 mod page;
 pub(crate) mod plot;
+mod strategy;
 mod summary;
 pub(crate) mod text;
 

@@ -56,6 +56,7 @@ struct Layer {
     cost: Option<LayerCost>,
 }
 
+/// A tensor that a task reads or writes, as the page shows it.
 #[derive(Serialize)]
 struct Touched {
     slot: String,

@@ -58,8 +58,8 @@ impl Plot {
         if all.is_empty() {
             return String::new();
         }
-        let across = Ruler::over(self.x.1, all.iter().map(|(x, _)| *x), SLACK, [LEFT, RIGHT]);
-        let up = Ruler::over(self.y.1, all.iter().map(|(_, y)| *y), SLACK, [BOTTOM, TOP]);
+        let across = PlotAxis::over(self.x.1, all.iter().map(|(x, _)| *x), SLACK, [LEFT, RIGHT]);
+        let up = PlotAxis::over(self.y.1, all.iter().map(|(_, y)| *y), SLACK, [BOTTOM, TOP]);
         let mut parts = vec![
             format!(
                 r#"<svg viewBox="0 0 960 270" font-size="12" role="img"><title>{} by {}</title>"#,
@@ -92,7 +92,7 @@ impl Plot {
 }
 
 /// An axis from `first` to `last` times a round `interval`, which is drawn between two `ends`.
-pub(crate) struct Ruler {
+pub(crate) struct PlotAxis {
     scale: Scale,
     interval: f64,
     first: f64,
@@ -100,7 +100,7 @@ pub(crate) struct Ruler {
     ends: [f64; 2],
 }
 
-impl Ruler {
+impl PlotAxis {
     /// The values may pass its first and its last tick by the share `slack` of an interval. Without values, it runs from 0 to 1.
     pub fn over(scale: Scale, values: impl Iterator<Item = f64>, slack: f64, ends: [f64; 2]) -> Self {
         let widest = if scale == Scale::Percent { (0.0, 100.0) } else { (f64::INFINITY, f64::NEG_INFINITY) };

@@ -13,7 +13,8 @@ pub(crate) fn new_bytes<'a>(model: &'a Model, counted: &mut Counted<'a>) -> Vec<
     let (engine, mut bytes) = (&model.engine, model.bytes_by_device());
     let (graph, weights) = (model.graph(), engine.weights.read());
     for (index, source) in graph.sources.iter().enumerate().filter(|(_, source)| source.is_stored()) {
-        if weights.find(&source.name).is_some() || !counted.insert((engine.weights.identity(), &source.name)) {
+        let exists = weights.find(&source.name).is_some() || weights.lent.contains_key(&source.name);
+        if exists || !counted.insert((engine.weights.identity(), &source.name)) {
             bytes[engine.settings().placement.source(index)] -= graph.held_type(source).bytes();
         }
     }
@@ -34,7 +35,8 @@ pub(crate) fn check_room(models: &[Box<Model>], purpose: &str) -> Result<()> {
     needs.into_iter().try_for_each(|(device, bytes)| device.check_room(bytes, purpose))
 }
 
-/// If this fails, dropping the models leaves every device and every store of weights as it was.
+/// Allocates the memory of all `models`. If this fails, dropping the models leaves every device and every store of
+/// weights as it was.
 pub(crate) fn allocate(models: &mut [Box<Model>], purpose: &str) -> Result<()> {
     check_room(models, purpose)?;
     models.iter_mut().try_for_each(|model| model.allocate_own())?;

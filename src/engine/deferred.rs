@@ -1,4 +1,4 @@
-//! The steps that an accelerator runs behind the host.
+//! Deferred steps, which an accelerator runs while the host goes on without waiting for them.
 //!
 //! A step of one batch is seeded with 1 whatever its loss is, so the host need not wait for that. The device checks the
 //! loss itself, and the report fetches the figures. Where the graph computes the loss's denominator, such as the number of
@@ -20,7 +20,7 @@ const ONLY_DEFERRED: &str = "only an accelerator's steps are deferred";
 /// The one batch of a step, which is not in the tally since the host has not waited for its loss.
 pub(super) struct Deferred {
     pub pass: Pass,
-    /// Its weight is 1 if the device has the denominator.
+    /// The batch's share of the step. If the device computes the denominator, the weight here is a placeholder of 1.
     share: Share,
     loss: Scalar,
     denominator: Option<Scalar>,
@@ -51,7 +51,8 @@ impl Deferred {
         self.denominator.map_or(Ok(()), |denominator| accelerator(executor).skip_if_empty(denominator))
     }
 
-    /// Starts reading the figures of the step after `step` others, whose update leaves the gradients' norm in `norm`.
+    /// Starts fetching the figures of the step from the device. `step` is the number of earlier steps, and `norm` is
+    /// where the update leaves the norm of the gradients.
     pub fn fetch(&self, executor: &Executor, norm: Span<'_>, rate: f32, step: u64) -> Result<LazyFigures> {
         let (Span::Remote(norm), &Self { share, loss, denominator, .. }) = (norm, self) else {
             unreachable!("{ONLY_DEFERRED}")

@@ -22,21 +22,23 @@ pub(crate) struct PassGoal {
     pub outputs: Vec<ValueId>,
     pub spare_outputs: Vec<ValueId>,
     pub external_outputs: bool,
+    pub lent: Vec<ValueId>,
     /// The values from which backward starts, and the loss if that is the only one.
     pub seeds: Vec<ValueId>,
     pub objective: Option<Arc<Objective>>,
-    /// These five go by source. The last two may be empty.
+    /// This field and the next four have one entry for each source, as in `Goal`. `by_rows` and `steady` may be empty.
     pub available: Vec<bool>,
     pub differentiated: Vec<bool>,
     pub frozen: Vec<bool>,
     pub by_rows: Vec<bool>,
     pub steady: Vec<bool>,
-    /// The sources, in order, that are weights from which it predicts, so that somebody must have decided them.
+    /// The sorted sources of the weights that a prediction reads. Before it runs, the engine checks that their values
+    /// have been decided, and are not merely provisional.
     pub predicts_from: Vec<usize>,
     pub transient_gradients: bool,
     pub is_inspected: bool,
     pub optimizations: Vec<Optimization>,
-    /// The budget, and before it a smaller one that is to be met if it can be.
+    /// Two memory budgets: a smaller one that is tried first, and the real one, which must be met.
     pub budgets: [Option<Budget>; 2],
     pub ample_bytes: usize,
 }
@@ -46,7 +48,8 @@ pub(crate) struct Executable {
     pub goal: PassGoal,
     settings: Arc<Settings>,
     first: OnceLock<Result<Compiled>>,
-    /// For a pooled loss: the plan of each later round. That of the last has a backward.
+    /// For a pooled loss (see `batching`), the plan of each round after the first. Only the last of these has a
+    /// backward.
     pooled: OnceLock<Result<Vec<Compiled>>>,
 }
 
@@ -59,14 +62,14 @@ pub(crate) struct Compiled {
     pub backward: Range<usize>,
     /// The loss in the plan's own graph.
     pub loss: Option<ValueId>,
-    /// By output of the plan.
+    /// The sizes of each of the plan's outputs.
     pub output_sizes: Vec<ByAxis>,
     gradient_ends: OnceLock<Vec<usize>>,
     host_bytes: usize,
 }
 
 impl PassGoal {
-    /// No outputs yet, no backward and no optimization, with every source there.
+    /// A goal in which every source is available, and that has no outputs, no backward and no optimizations yet.
     pub fn new(graph: Graph, mode: Mode) -> Self {
         let flags = |flag| vec![flag; graph.0.sources.len()];
         Self {
@@ -75,6 +78,7 @@ impl PassGoal {
             outputs: Vec::new(),
             spare_outputs: Vec::new(),
             external_outputs: false,
+            lent: Vec::new(),
             seeds: Vec::new(),
             objective: None,
             available: flags(true),
@@ -135,7 +139,7 @@ impl Executable {
         earlier.chain([plan(&[&outputs[..], &[loss]].concat(), &[loss])]).collect()
     }
 
-    /// `graph` is the goal's, or has more inputs after that one's sources.
+    /// Plans `graph`, which is the goal's graph or a rewrite of it with extra inputs after the original sources.
     fn plan(
         &self,
         graph: &GraphData,
@@ -153,6 +157,7 @@ impl Executable {
             outputs,
             spare_outputs: &own.spare_outputs,
             external_outputs: own.external_outputs,
+            lent: &own.lent,
             seeds,
             differentiated: &differentiated,
             frozen: &own.frozen,
@@ -182,7 +187,7 @@ impl Executable {
 }
 
 impl Compiled {
-    /// Running a pass takes this lock, so release it before.
+    /// Locks the plan. Running a pass takes the same lock, so drop the guard before that.
     pub fn plan(&self) -> MutexGuard<'_, Plan> {
         lock(&self.plan)
     }

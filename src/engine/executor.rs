@@ -21,11 +21,17 @@ pub(crate) struct Executor {
     pub settings: Settings,
     pub parameters: Parameters,
     pub arenas: Arenas,
-    /// By device: the most that a plan has needed.
+    /// For each device, the largest arena that any plan has needed so far.
     arena_bytes: Vec<usize>,
+    /// Pairs of a space number and a buffer. In every run, the buffer overrides whatever else is bound to that space.
+    pub lent: Vec<(usize, Buffer)>,
     kept: KeptMemory,
     table: SpaceTable,
 }
+
+/// An arena that an executor can work in while its own holds another micro-batch.
+#[derive(Default)]
+pub(crate) struct SpareArena(Arenas, Vec<usize>);
 
 /// What a run borrows from its caller.
 #[derive(Default)]
@@ -34,7 +40,7 @@ pub(crate) struct Given<'a> {
     pub seeds: &'a [&'a [u8]],
     /// Where the plan's one external output goes.
     pub output: Option<&'a mut [u8]>,
-    /// Buffers that take the place of whatever else has the space beside them.
+    /// Pairs of a space number and a buffer. In this run, the buffer overrides whatever else is bound to that space.
     pub buffers: &'a mut [(usize, Buffer)],
 }
 
@@ -52,15 +58,20 @@ impl Executor {
             parameters,
             arenas: Arenas::default(),
             arena_bytes,
+            lent: Vec::new(),
             kept: KeptMemory::default(),
             table: SpaceTable::default(),
         }
     }
 
     /// Another executor on the same weights, whose memory does not count toward the devices' limits.
-    pub fn beside(&self) -> Self {
+    pub fn beside(&self) -> Result<Self> {
         let devices = self.settings.devices.iter().map(Device::unlimited).collect();
-        Self::new(Settings { devices, ..self.settings.clone() }, self.parameters.without_buffers())
+        let mut other = Self::new(Settings { devices, ..self.settings.clone() }, self.parameters.without_buffers());
+        for (position, lent) in self.arenas.all().iter().enumerate().skip(self.settings.devices.len()) {
+            other.arenas.set(position, other.device().allocate(lent.len(), "a value that the caller keeps")?);
+        }
+        Ok(other)
     }
 
     /// The first device, which is the only one if it is an accelerator.
@@ -72,6 +83,12 @@ impl Executor {
     pub fn forget_sizes(&mut self) {
         self.kept.clear();
         self.arena_bytes.fill(0);
+    }
+
+    pub fn exchange_arena(&mut self, SpareArena(arenas, bytes): &mut SpareArena) {
+        bytes.resize(self.arena_bytes.len(), 0);
+        std::mem::swap(&mut self.arenas, arenas);
+        std::mem::swap(&mut self.arena_bytes, bytes);
     }
 
     /// Makes the plan of `pass` if it is new, gives it room in the arena, and computes its constants.
@@ -86,7 +103,7 @@ impl Executor {
             |device| self.arena_bytes[device].max(plan.footprints[device].arena),
             "the arena",
         )?;
-        // The arena grows for good, but for a plan that keeps every value.
+        // The arena keeps its new size, unless the plan is an inspected one, which keeps every value.
         if !pass.goal().is_inspected {
             let each = self.arena_bytes.iter_mut().zip(&plan.footprints);
             each.for_each(|(bytes, footprint)| *bytes = footprint.arena.max(*bytes));
@@ -137,7 +154,7 @@ impl Executor {
         fed.for_each(|(key, bytes)| memory.lend(space::source(key.index), *bytes));
         (0..).zip(given.seeds).for_each(|(position, seed)| memory.lend(space::given(position), *seed));
         given.output.into_iter().for_each(|bytes| memory.lend_mut(space::given(0), bytes));
-        given.buffers.iter_mut().for_each(|(space, buffer)| memory.lend_mut(*space, buffer));
+        self.lent.iter_mut().chain(given.buffers).for_each(|(space, buffer)| memory.lend_mut(*space, buffer));
         device::run(devices, &mut plan, tasks, &mut memory, context)?;
         let mut lookups = plan.lookups.iter().filter(|_| ends_backward);
         lookups.try_for_each(|lookup| self.parameters[lookup.source].add_lookup(lookup, &self.arenas, devices))

@@ -13,19 +13,69 @@ use crate::{Axis, Element, Float, Input, Output, Result};
 /// The data of one batch: a borrowed slice for each input, in row-major order. Nothing is copied.
 ///
 /// The size of a variable axis follows from the lengths. Where they leave it open, as for an input with two variable
-/// axes, [`size`](Self::size) states it.
+/// axes, [`size`](Self::size) or [`sizes`](Self::sizes) states it.
 #[derive(Clone, Debug, Default)]
 pub struct Feed<'f> {
     pub(crate) entries: Entries<Span<'f>>,
-    pub(crate) sizes: SmallVec<[(&'static str, usize); 2]>,
+    pub(crate) sizes: StatedSizes,
+}
+
+pub(crate) type StatedSizes = SmallVec<[(StatedAxis, usize); 4]>;
+
+/// An axis whose size a feed states.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum StatedAxis {
+    Named(&'static str),
+    /// The axis at `position` of an input, for which the feed has stated `rank` sizes.
+    Of {
+        input: Key,
+        position: usize,
+        rank: usize,
+    },
+}
+
+impl StatedAxis {
+    pub fn all_of(input: Key, sizes: &[usize]) -> impl Iterator<Item = (Self, usize)> {
+        sizes.iter().enumerate().map(move |(position, &size)| (Self::Of { input, position, rank: sizes.len() }, size))
+    }
+
+    /// The index of the axis's variable, or `None` if the axis is fixed and has this `size`.
+    fn variable(self, graph: &GraphData, size: usize) -> Result<Option<usize>> {
+        match self {
+            Self::Named(name) => {
+                let Some(index) = graph.variables.iter().position(|variable| variable.name == name) else {
+                    let known = listed(graph.variables.iter().map(|variable| &variable.name));
+                    bail!(Feed, "the feed gives a size for {name}, which is no variable axis: those are {known}")
+                };
+                Ok(Some(index))
+            }
+            Self::Of { input, position, rank } => {
+                let source = &graph.sources[input.within(graph, "input")?];
+                let (name, tensor) = (&source.name, graph.type_of(source));
+                ensure!(
+                    rank == tensor.rank(),
+                    Feed,
+                    "the input `{name}` is {tensor}, but the feed gives it {rank} sizes"
+                );
+                match source.sizes[position] {
+                    SizeRef::Variable(index) => Ok(Some(index)),
+                    own if own == SizeRef::Fixed(size) => Ok(None),
+                    _ => bail!(
+                        Feed,
+                        "the input `{name}` is {tensor}, but the feed gives its axis {position} the size {size}"
+                    ),
+                }
+            }
+        }
+    }
 }
 
 /// The gradients of the outputs, from which a gradient session's backward starts.
 #[derive(Clone, Debug, Default)]
 pub struct Seeds<'f>(pub(crate) Entries<&'f [u8]>);
 
-/// The first eight take no allocation. A `SmallVec` would do, but for being invariant in the lifetime, which would
-/// keep a function from adding data of its own to a feed that it was given.
+/// A list of keyed entries, of which the first eight need no allocation. A `SmallVec` would do the same, but it is
+/// invariant in the lifetime, which would keep a function from adding its own data to a feed that it was given.
 #[derive(Clone, Debug)]
 pub(crate) struct Entries<T> {
     first: [Option<(Key, T)>; 8],
@@ -78,7 +128,14 @@ impl<'f> Feed<'f> {
     /// States the size of a variable axis.
     #[must_use]
     pub fn size<A: Axis>(mut self, _axis: A, size: usize) -> Self {
-        self.sizes.push((A::NAME, size));
+        self.sizes.push((StatedAxis::Named(A::NAME), size));
+        self
+    }
+
+    /// States the size of each axis of `input`. It needs no types for the axes, which a loaded graph does not have.
+    #[must_use]
+    pub fn sizes<E>(mut self, input: Input<E>, sizes: &[usize]) -> Self {
+        self.sizes.extend(StatedAxis::all_of(input.0, sizes));
         self
     }
 
@@ -128,12 +185,9 @@ impl<'f> Feed<'f> {
         }
         variables.clear();
         variables.resize(graph.variables.len(), UNKNOWN);
-        for &(name, size) in &self.sizes {
-            let Some(index) = graph.variables.iter().position(|variable| variable.name == name) else {
-                let known = listed(graph.variables.iter().map(|variable| &variable.name));
-                bail!(Feed, "the feed gives a size for {name}, which is no variable axis: those are {known}")
-            };
-            let max = graph.variables[index].max;
+        for &(axis, size) in &self.sizes {
+            let Some(index) = axis.variable(graph, size)? else { continue };
+            let (name, max) = (&graph.variables[index].name, graph.variables[index].max);
             ensure!(size <= max, Feed, "the feed gives {name}={size}, but the graph allows {name} up to {max}");
             variables[index] = size;
         }
@@ -204,8 +258,19 @@ impl<'a> FedInput<'a> {
                 let telling = Vec::from_iter(
                     unfed.filter(|(other, _)| other.variables().eq([open])).map(|(other, _)| &other.name),
                 );
-                let or = if telling.is_empty() { String::new() } else { format!(", or one of {}", listed(telling)) };
-                bail!(Feed, "{count} values for `{input}` leave {axis} open: add `.size({axis}, n)` to the feed{or}");
+                let or = if telling.is_empty() {
+                    String::new()
+                } else {
+                    format!(", or also feed one of {}", listed(telling))
+                };
+                // An axis whose name is not capitalised like a type has come from a file, so the user has no type to
+                // pass to `size`.
+                let call = if axis.starts_with(char::is_uppercase) {
+                    format!("size({axis}, n)")
+                } else {
+                    "sizes(input, &[..])".into()
+                };
+                bail!(Feed, "{count} values for `{input}` leave {axis} open: add `.{call}` to the feed{or}");
             }
             for variable in self.source.variables() {
                 variables[variable] = variables[variable].min(self.graph.variables[variable].max);

@@ -19,7 +19,7 @@ pub(crate) struct Figures {
 #[derive(Clone)]
 pub(crate) enum LazyFigures {
     Ready(Figures),
-    /// It does the work of [`get`](Self::get).
+    /// The step is queued on a device. The closure implements [`get`](Self::get), and takes the same argument.
     Queued(Arc<dyn Fn(bool) -> Result<Option<Figures>> + Send + Sync>),
 }
 

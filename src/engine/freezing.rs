@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::graph::names::{chooses, is_in_scope, is_plain};
 
-/// Each pattern that has been frozen or unfrozen. The last that fits a name counts.
+/// A list of name patterns, each with whether it was frozen or unfrozen. The last pattern that matches a name decides.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Freezing(Vec<(String, bool)>);
 
@@ -20,7 +20,7 @@ impl Freezing {
         let is_replaced =
             |other: &str| other == prefix || prefix.is_empty() || (is_plain(other) && is_in_scope(other, prefix));
         let mut rules = Self(self.0.iter().filter(|(other, _)| !is_replaced(other)).cloned().collect());
-        // Only among plain names can it be seen that a rule would change nothing.
+        // A rule that would change nothing is left out, but that can be known only when no pattern has `*` or `|`.
         let are_plain = is_plain(prefix) && rules.0.iter().all(|(other, _)| is_plain(other));
         if rules.has(prefix) != frozen || !(are_plain || rules.0.is_empty()) {
             rules.0.push((prefix.to_owned(), frozen));

@@ -1,4 +1,5 @@
-//! What kernels keep of steady weights from call to call, such as their packed form. All plans of a session share it.
+//! Data that kernels derive from weights that seldom change, such as their packed form, and keep from call to call. All
+//! plans of a session share it.
 
 use foldhash::HashMap;
 
@@ -11,10 +12,12 @@ use crate::{Device, Result};
 #[derive(Default)]
 pub(super) struct KeptMemory(HashMap<(usize, usize), Held>);
 
+/// The buffer for one kernel's derived data.
 #[derive(Default)]
 struct Held {
     buffer: Buffer,
-    /// What it was made for, and the version that each of those sources had.
+    /// The request that the buffer was allocated for, and the version that each of the request's sources had when the
+    /// buffer was last invalidated.
     made_for: Option<Kept>,
     versions: Vec<Option<u64>>,
     /// Its position in the list of the plan that is about to run.
@@ -49,7 +52,7 @@ impl KeptMemory {
         Ok(())
     }
 
-    /// Lends what the latest [`refresh`](Self::refresh) was for.
+    /// Lends the buffers of the plan that was last passed to [`refresh`](Self::refresh).
     pub fn lend<'m>(&'m mut self, memory: &mut Memory<'m>) {
         for held in self.0.values_mut() {
             held.position

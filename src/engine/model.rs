@@ -8,6 +8,7 @@ use super::feed::{Feed, Seeds};
 use super::freezing::Freezing;
 use super::parameters::Parameter;
 use super::passes::{PassKind, Passes};
+use super::pipeline::Pipeline;
 use super::step::Engine;
 use crate::device::Watch;
 use crate::error::{bail, ensure, listed};
@@ -16,7 +17,7 @@ use crate::graph::names::check_pattern;
 use crate::graph::{GraphData, Node, SourceKind, ValueId};
 use crate::plan::Plan;
 use crate::weights::{Table, WIDEN};
-use crate::{Error, ErrorKind, Graph, Result};
+use crate::{ElementType, Error, ErrorKind, Graph, Result};
 
 pub(crate) struct Model {
     /// The whole model, of which this rank may run a part.
@@ -24,21 +25,30 @@ pub(crate) struct Model {
     pub passes: Passes,
     pub engine: Engine,
     pub freezing: Freezing,
-    /// The buffers are not those of the plans, since they have not been allocated yet or that has failed.
+    /// `None` unless the feed is cut into micro-batches, or the model into stages.
+    pub pipeline: Option<Box<Pipeline>>,
+    /// The buffers do not match the current plans, because they have not been allocated yet or allocation has failed.
     is_unallocated: bool,
     is_linked: bool,
 }
 
 impl Model {
-    /// Plans and allocates nothing yet.
+    /// Creates the model without planning or allocating anything.
     pub fn new(whole: Graph, passes: Passes, mut engine: Engine, freezing: Freezing) -> Self {
         let graph = &passes.graph.0;
         for (index, source) in graph.sources.iter().enumerate() {
             let device = engine.settings().placement.source(index);
             engine.executor.parameters.push(Parameter::new(&source.name, &graph.held_type(source), device, index));
         }
-        let mut model =
-            Self { whole, passes, engine, freezing: Freezing::default(), is_unallocated: true, is_linked: false };
+        let mut model = Self {
+            whole,
+            passes,
+            engine,
+            freezing: Freezing::default(),
+            pipeline: None,
+            is_unallocated: true,
+            is_linked: false,
+        };
         model.mark_frozen(freezing);
         model
     }
@@ -55,7 +65,7 @@ impl Model {
 
     /// Fails unless `pattern` chooses a weight or a running statistic.
     pub fn check_prefix(&self, pattern: &str) -> Result<()> {
-        let graph = &self.passes.graph;
+        let graph = &self.whole;
         let statistics = graph.0.nodes.iter().flat_map(Node::statistics).filter_map(|value| graph.0.source_of(value));
         check_pattern(
             pattern,
@@ -76,7 +86,7 @@ impl Model {
         self.freezing = freezing;
     }
 
-    /// Freezes other weights of a model that has been allocated. If that fails, they stay as they were.
+    /// Changes which weights are frozen, in a model that has been allocated. If that fails, the old choice stays.
     pub fn set_freezing(&mut self, freezing: Freezing) -> Result<()> {
         let before = self.freezing.clone();
         self.engine.weights.settle()?;
@@ -101,17 +111,29 @@ impl Model {
             {
                 bail!(Setting, "`{}` is held as {element}, so it cannot learn: {WIDEN}", source.name);
             }
-            check_reached(&graph.0, objective.value, &trained)?;
+            let uncut = self.pipeline.as_ref().map_or(graph, |pipeline| &pipeline.stage.uncut);
+            check_reached(&uncut.0, objective.value, &trained)?;
             optimizers.check_groups(&Vec::from_iter(self.whole.weights().map(|(name, own)| (name, own.sizes()))))?;
             optimizers
                 .plan(&self.engine.executor, trained.chunks(if *transient_gradients { 1 } else { trained.len() }))?;
         }
-        self.passes.plan_largest(self.fixed_bytes())?;
+        self.plan_largest_pass()?;
         if self.has_room_to_pack() {
             return Ok(());
         }
         self.passes.steady.fill(false);
-        self.passes.plan_largest(self.fixed_bytes())
+        self.plan_largest_pass()
+    }
+
+    fn plan_largest_pass(&mut self) -> Result<()> {
+        let fixed_bytes = self.fixed_bytes();
+        let route = self.pipeline.as_mut().map(|pipeline| pipeline.route_largest(&self.passes)).transpose()?;
+        self.passes.plan_largest(fixed_bytes, route.map(|route| &route.goal))
+    }
+
+    /// What a pipeline needs beside the plan's own memory. The current plan must be the largest.
+    pub fn pipeline_bytes(&self) -> usize {
+        self.pipeline.as_ref().map_or(0, |pipeline| pipeline.bytes(self.plan().footprints[0].arena))
     }
 
     /// Packed copies only save time, so they yield to any limit that the user has set, and may take no more than half of what
@@ -145,17 +167,20 @@ impl Model {
     /// The bytes of each input that `backward` copies, for passes that come after the caller has taken the feed back.
     fn kept_inputs(&self) -> Vec<usize> {
         let is_pooled = self.passes.objective().is_some_and(|objective| objective.loss().pooling().is_some());
-        let keeps = self.engine.reducer.is_some() || (is_pooled && !self.passes.transient_gradients);
+        let keeps = self.pipeline.is_none()
+            && (self.engine.reducer.is_some() || (is_pooled && !self.passes.transient_gradients));
         self.passes.graph.inputs().filter(|_| keeps).map(|(_, input)| input.bytes()).collect()
     }
 
     /// The transient memory outside the plan.
     pub fn fixed_bytes(&self) -> usize {
         let (Engine { optimizers, reducer, .. }, settings) = (&self.engine, self.engine.settings());
-        let own =
+        let own: usize =
             (0..self.graph().sources.len()).map(|source| self.gradient_bytes(source) + self.state_bytes(source)).sum();
         let update = |device| optimizers.as_ref().map_or(0, |optimizers| optimizers.arena_bytes(device));
-        own + reducer.as_ref().map_or(0, |reducer| reducer.host_bytes(self.engine.device(), own))
+        let parameters = self.engine.executor.parameters.iter().enumerate();
+        let summed: usize = parameters.filter(|(_, own)| own.is_sharded()).map(|(id, _)| self.gradient_bytes(id)).sum();
+        own + reducer.as_ref().map_or(0, |reducer| reducer.host_bytes(self.engine.device(), own - summed))
             + self.kept_inputs().iter().sum::<usize>()
             + (0..settings.devices.len()).map(update).sum::<usize>()
             + settings.workspace_bytes()
@@ -164,13 +189,14 @@ impl Model {
     /// What counts toward the limit of each device. The current plan must be the largest.
     pub fn bytes_by_device(&self) -> Vec<usize> {
         let (optimizers, parameters) = (&self.engine.optimizers, &self.engine.executor.parameters);
-        let plan = self.plan();
+        let (pipeline_bytes, plan) = (self.pipeline_bytes(), self.plan());
         let mut bytes = Vec::from_iter(plan.footprints.iter().enumerate().map(|(device, footprint)| {
             footprint.arena
                 + footprint.folded
                 + plan.kept_bytes(device)
                 + optimizers.as_ref().map_or(0, |own| own.arena_bytes(device))
         }));
+        bytes[0] += pipeline_bytes;
         for (state, weight) in optimizers.iter().flat_map(|optimizers| optimizers.state_bytes()) {
             bytes[weight.map_or(0, |weight| parameters[weight].device)] += state;
         }
@@ -202,7 +228,8 @@ impl Model {
         let Engine { executor, optimizers, .. } = &mut self.engine;
         executor.forget_sizes();
         executor.prepare(self.passes.current())?;
-        optimizers.iter_mut().try_for_each(|optimizers| optimizers.allocate(&executor.settings))
+        optimizers.iter_mut().try_for_each(|optimizers| optimizers.allocate(&executor.settings))?;
+        self.pipeline.iter_mut().try_for_each(|pipeline| pipeline.allocate(&mut self.engine, self.passes.current()))
     }
 
     /// Finds or makes the weights and states in the store, whose `table` this is.
@@ -224,7 +251,9 @@ impl Model {
             let shared = table.link(graph, home(false), settings.drawing)?;
             for (index, (own, source)) in parameters.iter_mut().zip(&graph.sources).enumerate() {
                 own.entry = private[index].or(shared[index]);
-                if let (SourceKind::Weight(init), Some(entry), Some(part)) = (&source.kind, own.entry, &own.part) {
+                if let (SourceKind::Weight(init) | SourceKind::State(init), Some(entry), Some(part)) =
+                    (&source.kind, shared[index], &own.part)
+                {
                     let engine = &settings.devices[0].host().engine;
                     table.entries[entry].split(part, (entry >= known).then_some(init), engine, settings.drawing)?;
                 }
@@ -250,9 +279,15 @@ impl Model {
 
     /// The forward pass of a step's first micro-batch.
     pub fn forward(&mut self, feed: &Feed<'_>) -> Result<()> {
+        if self.pipeline.is_some() {
+            self.engine.begin().and_then(|()| self.allocate())?;
+            self.engine.counts.is_unfinished = true;
+            return self.pipeline.iter_mut().try_for_each(|own| own.train(&mut self.engine, &self.passes, feed));
+        }
         self.open(feed, PassKind::WithBackward)?;
         let (engine, settings) = (&self.engine, self.engine.settings());
-        // Loss scaling needs to know of an overflow before the next step, and ranks of each other's losses.
+        // The host must wait for the step if it uses loss scaling, which has to know of an overflow before the next
+        // step, or if there are several ranks, which need each other's losses.
         self.engine.step.is_deferred = engine.device().accelerator().is_some()
             && settings.watch == Watch::Nothing
             && !self.passes.transient_gradients
@@ -264,14 +299,22 @@ impl Model {
 
     /// The forward pass of a later micro-batch.
     pub fn accumulate(&mut self, feed: &Feed<'_>) -> Result<()> {
-        self.passes.current().objective().check_splittable(self.engine.device())?;
+        self.passes.objective().iter().try_for_each(|objective| objective.check_splittable(self.engine.device()))?;
         self.engine.next_batch()?;
+        if let Some(pipeline) = &mut self.pipeline {
+            return pipeline.train(&mut self.engine, &self.passes, feed);
+        }
         self.passes.select(feed, PassKind::WithBackward, [])?;
         self.engine.load(self.passes.current()).and_then(|()| self.engine.forward(self.passes.current(), feed))
     }
 
     pub fn backward(&mut self, feed: &Feed<'_>) -> Result<()> {
-        self.engine.backward(self.passes.current(), feed)
+        match (&self.pipeline, &self.engine.reducer) {
+            (None, _) => self.engine.backward(self.passes.current(), feed),
+            // A pipeline has run backward already.
+            (Some(_), None) => self.engine.step.tally.check_loss(),
+            (Some(_), Some(_)) => Ok(()),
+        }
     }
 
     pub fn backward_from(&mut self, feed: &Feed<'_>, seeds: &Seeds<'_>) -> Result<()> {
@@ -296,7 +339,7 @@ impl Model {
         if self.engine.reducer.is_some() {
             self.engine.reduce()?;
             // A pooled loss has run again, so the arena holds the outputs of its last round.
-            let pooling = self.passes.current().objective().loss().pooling();
+            let pooling = self.passes.objective().and_then(|objective| objective.loss().pooling());
             let rounds = pooling.filter(|_| self.engine.step.tally.has_samples()).map_or(0, |own| own.rounds());
             self.passes.set_round(rounds);
         }
@@ -311,21 +354,30 @@ impl Model {
         buffer: Option<&mut [u8]>,
     ) -> Result<()> {
         self.engine.recover().and_then(|()| self.allocate())?;
+        if let Some(pipeline) = &mut self.pipeline {
+            let outputs = SmallVec::<[_; 8]>::from_iter(outputs);
+            pipeline.evaluate(&mut self.engine, &self.passes, feed, outputs.iter().copied())?;
+            let Some(buffer) = buffer else { return Ok(()) };
+            let ((bytes, sizes), value) = (self.output(outputs[0])?, self.graph().outputs[outputs[0].index].1);
+            let element = self.graph().values[value].largest.element();
+            return check_buffer(buffer, element, sizes).map(|()| buffer.copy_from_slice(bytes));
+        }
         self.passes.select(
             feed,
             if buffer.is_some() { PassKind::IntoBuffer } else { PassKind::Evaluation },
             outputs,
         )?;
         if let (Some(buffer), [output]) = (&buffer, &self.plan().outputs[..]) {
-            let (each, sizes) = (output.element.bytes(), &output.sizes);
-            let (needed, given) = (output.region.len / each, buffer.len() / each);
-            ensure!(needed == given, Feed, "the output has {needed} values, for {sizes:?}, but its buffer has {given}");
+            check_buffer(buffer, output.element, &output.sizes)?;
         }
         self.engine.evaluate(self.passes.current(), feed, buffer, !self.passes.has_backward())
     }
 
     /// The bytes and the sizes of a value, if the latest pass has computed it as an output.
     fn read(&self, value: ValueId) -> Result<Option<(&[u8], &[usize])>> {
+        if let Some(pipeline) = &self.pipeline {
+            return pipeline.output(value);
+        }
         let (compiled, plan) = (self.passes.current().compiled(), self.plan());
         let Some(position) = plan.outputs.iter().position(|output| output.value == value) else { return Ok(None) };
         self.engine.device().wait()?;
@@ -361,6 +413,12 @@ impl Model {
         let zeros = || vec![0.0; self.whole.0.type_of(&self.whole.0.sources[source]).count()];
         Ok(self.engine.gradient(source)?.unwrap_or_else(zeros))
     }
+}
+
+fn check_buffer(buffer: &[u8], element: ElementType, sizes: &[usize]) -> Result<()> {
+    let (needed, given) = (sizes.iter().product::<usize>(), buffer.len() / element.bytes());
+    ensure!(needed == given, Feed, "the output has {needed} values, for {sizes:?}, but its buffer has {given}");
+    Ok(())
 }
 
 fn check_reached(graph: &GraphData, loss: ValueId, trained: &[usize]) -> Result<()> {

@@ -12,7 +12,8 @@ pub(crate) struct Objective {
     graph: Graph,
     pub value: ValueId,
     batching: Batching,
-    /// By source: whether it stands for a value that a trace has computed and read. A static graph has none.
+    /// For each source, whether it stands for a value that a trace has computed and read. It is empty for a static
+    /// graph.
     was_read: Vec<bool>,
     loss: OnceLock<Loss>,
     splittable: OnceLock<Result<()>>,

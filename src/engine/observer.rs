@@ -18,9 +18,9 @@ pub(crate) enum Progress {
 pub(crate) trait Observer: Send + Sync {
     fn reach(&self, progress: Progress);
 
-    /// The rates of an update have been set. An error discards the step.
+    /// Called once the rates of an update have been set. An error discards the step.
     fn before_update(&self, optimizers: &Optimizers, clipping: Clipping) -> Result<()>;
 
-    /// An update has ended. Nothing is heard of one that the host does not wait for.
+    /// Called after an update. It is not called for a deferred step, which the host does not wait for.
     fn after_update(&self, figures: &Figures);
 }

@@ -14,6 +14,7 @@ use super::updater::{Controls, Stores, Trained, Updater};
 use crate::device::{Arenas, RunContext};
 use crate::error::{Origin, ensure, listed};
 use crate::optim::{Optimizer, Schedule, Update};
+use crate::ranks::Part;
 use crate::task::span::Span;
 use crate::weights::Table;
 use crate::{Error, ErrorKind, Graph, GraphBuilder, Init, Precision, Result};
@@ -29,7 +30,7 @@ type Selector = Arc<dyn Fn(&str, &[usize]) -> bool + Send + Sync>;
 pub(crate) struct Group {
     pub selector: Option<Selector>,
     pub optimizer: Arc<dyn Optimizer>,
-    /// The call that has given it.
+    /// The user's line that added this group.
     pub origin: Origin,
 }
 
@@ -38,7 +39,8 @@ impl Group {
         self.selector.as_ref().is_some_and(|selects| selects(name, sizes))
     }
 
-    /// The graph with which its optimizer updates a small matrix. `None` if it is written for weights of other sizes.
+    /// A sample graph in which the group's optimizer updates a 2 × 2 matrix. `None` if the optimizer cannot handle a
+    /// weight of those sizes.
     pub fn sample_update(&self) -> Option<Graph> {
         let build = || {
             let (g, sizes, built_in) = (GraphBuilder::new(), &[2, 2][..], &Cell::default());
@@ -76,7 +78,7 @@ impl Default for Clipping {
 
 /// The settings that a run can change on its way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Adjustable {
+pub(crate) struct AdjustableSettings {
     pub rates: Vec<f32>,
     pub freezing: Freezing,
 }
@@ -84,17 +86,17 @@ pub(crate) struct Adjustable {
 pub(crate) struct Optimizers {
     /// The default comes first.
     pub groups: Vec<Group>,
-    /// By group, before the schedule.
+    /// The learning rate of each group, before the schedule's factor is applied.
     pub rates: Vec<f32>,
     pub schedule: Schedule,
     /// The settings that the program gave this run to start with.
-    pub start: Adjustable,
+    pub start: AdjustableSettings,
     pub loss_scale: Option<LossScale>,
     /// What the optimizers keep, by names such as `fc1.weight.mean`.
     pub states: Table,
     /// The current update comes first. With transient gradients there is one for each weight, by rising id.
     pub updaters: Vec<Updater>,
-    /// Whether those were planned ahead for all steps, as a static model's are.
+    /// Whether the updaters were planned ahead for all steps, as a static model's are.
     is_planned: bool,
     controls: Controls,
     arenas: Arenas,
@@ -106,7 +108,7 @@ impl Optimizers {
         rates.iter().try_for_each(|&rate| check_rate(rate))?;
         Ok(Self {
             controls: Controls::new(groups.len()),
-            start: Adjustable { rates: rates.clone(), freezing },
+            start: AdjustableSettings { rates: rates.clone(), freezing },
             groups,
             rates,
             schedule,
@@ -143,17 +145,17 @@ impl Optimizers {
         let weights = ids.iter().map(|&id| {
             let own = &executor.parameters[id];
             let whole = own.part.as_ref().map_or(&own.tensor, |part| &part.whole).sizes();
-            let is_mine = is_whole || own.owner.is_none_or(|owner| owner == rank);
-            let (group, is_split) =
-                (is_mine.then(|| self.group_of(&own.name, &whole)), own.part.is_some() && !is_whole);
-            let sizes = if is_split { own.tensor.sizes() } else { whole };
+            let part = own.part.as_ref().filter(|_| !is_whole);
+            let is_mine = is_whole || (own.owner.is_none_or(|owner| owner == rank) && part.is_none_or(Part::is_here));
+            let group = is_mine.then(|| self.group_of(&own.name, &whole));
+            let sizes = if part.is_some() { own.tensor.sizes() } else { whole };
             Trained {
                 id,
                 name: &own.name,
                 sizes,
                 device: own.device,
                 group,
-                is_split,
+                part,
                 capacity: own.rows.as_ref().map(|rows| rows.capacity),
             }
         });
@@ -232,7 +234,8 @@ impl Optimizers {
         self.loss_scale.map_or(1.0, |scale| scale.factor)
     }
 
-    /// Sets the rates and the clipping for the update after `step` others, whose summed gradients need this `scale`.
+    /// Sets the rates and the clipping for the next update. `step` is the number of earlier steps, and `scale` is what
+    /// the summed gradients must be multiplied by.
     pub fn set_controls(&mut self, step: u64, scale: f32, Clipping { max_norm, limit }: Clipping) -> Result<()> {
         for bound in [max_norm, limit] {
             ensure!(bound >= 0.0, Setting, "gradients cannot be clipped to {bound}: give a bound of 0 or more");

@@ -22,7 +22,7 @@ use crate::{Device, Result};
 #[derive(Default)]
 pub(crate) struct Parameters {
     all: Vec<Parameter>,
-    /// The first values of the states that an inference session has beyond those of the store that it shares.
+    /// The initial values of those states of an inference session that the shared store does not have.
     pub private: Weights,
 }
 
@@ -34,7 +34,7 @@ pub(crate) struct Parameter {
     /// Its entry in the store, or in the private one, once it has been linked.
     pub entry: Option<usize>,
     pub is_private: bool,
-    /// Its place in an order that all ranks have in common.
+    /// A sort key that orders the parameters in the same way on all ranks.
     pub position: usize,
     /// Where it is split, if each rank has only a part of it.
     pub part: Option<Part>,
@@ -43,9 +43,9 @@ pub(crate) struct Parameter {
     /// The version of its entry when the open step first used it.
     pub version: Option<u64>,
     pub gradient: Buffer,
-    /// How that is laid out, if it has only the rows that have been looked up.
+    /// The layout of `gradient`, if it holds only the rows that have been looked up.
     pub rows: Option<Rows>,
-    /// Whether that is a gradient of the open step.
+    /// Whether `gradient` belongs to the open step. If not, it is left over from an earlier one.
     pub is_reached: bool,
     pub state: State,
 }
@@ -90,6 +90,11 @@ impl Parameter {
         }
     }
 
+    /// Whether the ranks that share a batch each have a shard of it, whose gradient backward leaves summed.
+    pub fn is_sharded(&self) -> bool {
+        self.part.as_ref().is_some_and(|part| part.shard.is_some())
+    }
+
     pub fn gradient_bytes(&self) -> usize {
         self.rows.as_ref().map_or(self.tensor.count() * size_of::<f32>(), Rows::bytes)
     }
@@ -108,7 +113,8 @@ impl Parameter {
         })
     }
 
-    /// Has it take part in the open step's update. A gradient that is to be added to must be `cleared`.
+    /// Marks the parameter as having a gradient in the open step, and allocates that gradient. Pass `cleared` if the
+    /// gradient will be added to, so that it starts from zero.
     pub fn reach(&mut self, devices: &[Device], cleared: bool) -> Result<()> {
         if !self.is_reached {
             self.allocate_gradient(devices, self.gradient_bytes())?;
@@ -251,7 +257,7 @@ impl Parameters {
         copies.finish(&devices[0])
     }
 
-    /// Puts those states back as they were then.
+    /// Restores the changed states from the copies that `back_up` made.
     pub fn restore(&mut self, device: &Device) -> Result<()> {
         let mut copies = Copies::default();
         let mut states = self.iter_mut().map(|own| &mut own.state).filter(|state| state.is_at_risk());
@@ -259,7 +265,8 @@ impl Parameters {
         copies.finish(device)
     }
 
-    /// Fails if a changed state is not fit to last. If the check `is_deferred`, an accelerator may record a fault instead.
+    /// Fails if a changed state holds a NaN, or an infinity that it does not allow. If the check `is_deferred`, an
+    /// accelerator may record a fault instead.
     pub fn check_states(&self, device: &Device, is_deferred: bool) -> Result<()> {
         let states =
             self.iter().filter(|own| own.state.is_at_risk()).map(|Parameter { name, tensor, state, .. }| NewState {
@@ -294,7 +301,7 @@ impl DerefMut for Parameters {
     }
 }
 
-/// The items at the rising positions of `targets`, each with the number beside its position.
+/// For each `(position, number)` in `targets`, yields `items[position]` and `number`. The positions must increase.
 pub(super) fn pick<'a, T>(items: &'a mut [T], targets: &[(usize, usize)]) -> impl Iterator<Item = (&'a mut T, usize)> {
     let (mut items, mut passed) = (items.iter_mut(), 0);
     targets.iter().filter_map(move |&(position, number)| {

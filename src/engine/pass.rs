@@ -20,14 +20,15 @@ pub(crate) struct Pass {
     pub round: usize,
 }
 
-/// An input that is in neither list comes from the feed.
+/// What the sources of a pass are bound to. An input that is in neither `parameters` nor `values` comes from the feed.
 #[derive(Default)]
 pub(crate) struct Bindings {
     /// The id of a parameter and its source, by rising id.
     pub parameters: Vec<(usize, usize)>,
     /// A source and its value.
     pub values: Vec<(usize, Value)>,
-    /// By node: the user's line in this trace, since its plan may have been made for another. A static model has none.
+    /// For each node, the user's line in this trace, since the plan may have been made for another trace with the same
+    /// structure. It is empty for a static model.
     pub origins: Vec<Origin>,
 }
 

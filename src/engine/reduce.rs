@@ -1,4 +1,4 @@
-//! What the engine asks of ranks that share a batch. `distributed` has the answer.
+//! The interface through which the engine sums gradients over ranks that share a batch. `distributed` implements it.
 //!
 //! Gradients are reduced once for each update, while the last backward goes on. Only the next call tells whether a
 //! backward is the last, so the engine puts it off: another micro-batch runs it plainly, and the update hands it to the
@@ -15,18 +15,16 @@ use crate::weights::Table;
 use crate::{Device, Result};
 
 pub(crate) trait Reducer: Send {
-    /// Whether other ranks take part in each backward, so that one without samples must run too.
-    fn runs_empty(&self) -> bool;
-
     /// The host's memory that it needs to send so many `bytes` of gradients and states.
     fn host_bytes(&self, device: &Device, bytes: usize) -> usize;
 
-    /// Runs the `last` backward, and makes the gradients, the states and the tally those of all ranks. The ranks must
-    /// have the same `place`. In a static model the `trained` parameters are known, and in a traced one they are not.
+    /// Runs the `last` backward, and combines the gradients, the states and the tally of all ranks. `place` is a hash
+    /// of the step count and the learning rates, which must be the same on all ranks. `trained` lists the trained
+    /// parameters of a static model, and is `None` for a traced one.
     fn reduce(
         &mut self,
         executor: &mut Executor,
-        last: Option<PutOff<'_>>,
+        last: Option<PendingBackward<'_>>,
         trained: Option<&[usize]>,
         tally: &mut Tally,
         place: usize,
@@ -37,7 +35,7 @@ pub(crate) trait Reducer: Send {
 }
 
 /// A backward that has been put off.
-pub(crate) struct PutOff<'a> {
+pub(crate) struct PendingBackward<'a> {
     pub pass: &'a Pass,
     pub feed: Feed<'a>,
     pub seed: f32,
@@ -45,7 +43,7 @@ pub(crate) struct PutOff<'a> {
     pub context: RunContext,
 }
 
-impl PutOff<'_> {
+impl PendingBackward<'_> {
     pub fn run(&self, executor: &mut Executor, tasks: Range<usize>) -> Result<()> {
         let seeds = [bytemuck::bytes_of(&self.seed)];
         executor.run(self.pass, tasks, self.weights, Given::new(&self.feed, &seeds), self.context)

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::executor::{Executor, Given};
 use super::feed::Feed;
 use super::pass::Pass;
@@ -20,7 +18,7 @@ use crate::weights::Table;
 #[derive(Default)]
 pub(crate) struct KeptBatches {
     passes: Vec<Pass>,
-    /// By pass. Those beyond the last pass are spare.
+    /// The feed of each pass. Entries beyond the last pass are kept only so that their memory can be reused.
     feeds: Vec<KeptFeed>,
     /// The most words that a feed can have, so that a copy never grows.
     room: usize,
@@ -31,7 +29,7 @@ struct KeptFeed {
     /// Where each input lies among the bytes of the `words`.
     inputs: Vec<(Key, Range<usize>)>,
     words: Vec<u64>,
-    sizes: SmallVec<[(&'static str, usize); 2]>,
+    sizes: super::feed::StatedSizes,
 }
 
 /// What the open step gives its micro-batches when they run again.
@@ -77,7 +75,8 @@ impl KeptBatches {
         self.passes.last().map(|pass| (pass, self.feeds[self.passes.len() - 1].feed()))
     }
 
-    /// Gives `executor` this rank's gradients, and returns their tally. `totals` has the statistics of the first round.
+    /// Runs the kept micro-batches through the remaining rounds of the pooled loss. This leaves the rank's gradients in
+    /// `executor`, and returns their tally. `totals` must hold the statistics of the first round.
     pub(super) fn replay(
         &self,
         replay: Replay,

@@ -1,6 +1,7 @@
 //! The gradient of a large table, as the few rows that a step has looked up.
 //!
-//! Its buffer has the values of so many rows, and then a number for each: one more than its id, or 0 if it is not in use.
+//! The gradient's buffer holds `capacity` rows of values, followed by one `i64` for each row: the row's id in the table
+//! plus one, or 0 if the row is not in use.
 
 use foldhash::HashMap;
 use slotgrad_kernels::index::Embedding;
@@ -9,7 +10,8 @@ use slotgrad_kernels::{Engine, Target};
 use crate::graph::{GraphData, Node};
 use crate::plan::PlacedLookup;
 
-/// A table is worth its rows if it has this many times as many as one batch can look up.
+/// A table's gradient is kept as rows only if the table has at least this many times the rows that one batch can look
+/// up.
 const SPARSENESS: usize = 4;
 
 #[derive(Clone)]
@@ -92,7 +94,8 @@ impl Rows {
             .expect("each place is in the buffer");
     }
 
-    /// Copies a buffer of the present capacity into the cleared one of another, which becomes the present one.
+    /// Changes the capacity, and copies the contents of the `old` buffer into `new`, which must be cleared and have
+    /// room for `capacity` rows.
     pub fn move_to(&mut self, capacity: usize, old: &[u8], new: &mut [u8]) {
         let (values, numbers) = old.split_at(self.values_bytes());
         self.capacity = capacity;

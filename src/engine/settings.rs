@@ -6,7 +6,7 @@ use crate::batching::Batching;
 use crate::device::{RunContext, Watch};
 use crate::plan::{Goal, Placement, Plan};
 use crate::ranks::Mesh;
-use crate::weights::{Drawing, Provenance};
+use crate::weights::{Initialisation, Provenance};
 use crate::{Device, Optimization, Result};
 
 #[derive(Clone)]
@@ -14,7 +14,7 @@ pub(crate) struct Settings {
     /// One, unless the graph is partitioned.
     pub devices: Vec<Device>,
     pub placement: Placement,
-    pub drawing: Drawing,
+    pub drawing: Initialisation,
     pub batching: Batching,
     pub optimizations: Vec<Optimization>,
     pub budget: Option<usize>,
@@ -25,8 +25,9 @@ pub(crate) struct Settings {
 /// Selects the random stream of a pass.
 #[derive(Clone, Copy)]
 pub(crate) enum RandomKey {
-    /// The micro-batch of this number, after so many tries of the same step have been discarded. Those count so that a
-    /// step which has failed on an unlucky draw does not fail again.
+    /// A training pass: the number of its micro-batch, and how many attempts at the same step have been discarded. The
+    /// attempts are counted so that a step that failed on an unlucky draw gets other random numbers when it is tried
+    /// again.
     Training {
         batch: u64,
         discards: u64,
@@ -42,7 +43,7 @@ impl Settings {
         Self {
             devices,
             placement: Placement::default(),
-            drawing: Drawing { seed: 0, provenance: Provenance::Provisional, adds: true },
+            drawing: Initialisation { seed: 0, provenance: Provenance::Provisional, adds: true },
             batching: Batching::default(),
             optimizations: Optimization::ALL.to_vec(),
             budget: None,

@@ -14,7 +14,7 @@ use super::observer::{Observer, Progress};
 use super::optimizers::{Clipping, Optimizers};
 use super::parameters::Parameters;
 use super::pass::Pass;
-use super::reduce::{PutOff, Reducer};
+use super::reduce::{PendingBackward, Reducer};
 use super::replay::{KeptBatches, Replay};
 use super::settings::{RandomKey, Settings};
 use crate::batching::{Tally, Totals};
@@ -32,26 +32,27 @@ pub(crate) struct Engine {
     pub executor: Executor,
     pub weights: Weights,
     pub optimizers: Option<Optimizers>,
-    /// `None` unless it trains, and other ranks take other samples.
+    /// Sums gradients over ranks. `None` unless the session trains and shares its batch with other ranks.
     pub reducer: Option<Box<dyn Reducer>>,
-    /// `None` unless it trains for a user.
+    /// Follows the steps, to warn of likely mistakes. `None` unless this is a user's training session.
     pub observer: Option<Arc<dyn Observer>>,
     pub counts: Counts,
     pub step: OpenStep,
-    /// These three belong to the open step too, and keep their memory from one to the next. The micro-batches are kept
-    /// if the loss is pooled or a backward is put off.
+    /// `kept`, `totals` and `reached` also belong to the open step, but live here so that their memory is reused from
+    /// step to step. The micro-batches are kept if the loss is pooled or a backward is put off.
     pub kept: KeptBatches,
     totals: Totals,
     reached: Vec<usize>,
 }
 
-/// What a session's random streams are functions of.
+/// The counters from which a session derives its random streams.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     /// The steps completed, and the evaluations made.
     pub steps: u64,
     pub evaluations: u64,
-    /// The training steps since then that were begun and not completed, but for the latest if it `is_unfinished`.
+    /// How many training steps were begun and not completed since the last completed one. If `is_unfinished` is true,
+    /// the latest step is also incomplete, but is not counted here yet.
     pub discards: u64,
     pub is_unfinished: bool,
     /// How often an accelerator has discarded steps that had been counted.
@@ -103,7 +104,8 @@ impl Engine {
         self.observer.iter().for_each(|observer| observer.reach(progress));
     }
 
-    /// Gives the error of an earlier step if it has become known and nobody has seen it, and uncounts that step.
+    /// If an earlier step has failed on the accelerator and its error has not been reported yet, returns that error and
+    /// takes the step back out of the count.
     pub fn recover(&mut self) -> Result<()> {
         let (started, counts) = (self.counts.steps, &mut self.counts);
         let recovered = self.executor.device().accelerator().map_or(Ok(()), |own| own.recover(&mut counts.steps));
@@ -125,7 +127,8 @@ impl Engine {
         self.recover()
     }
 
-    /// Ends a micro-batch that another is to follow. The weight of that one depends on the loss of the first.
+    /// Ends the current micro-batch so that another can follow. A deferred loss is fetched now, because the weight of
+    /// the next micro-batch depends on it.
     pub fn next_batch(&mut self) -> Result<()> {
         let fix = "call `reduce` only after the last micro-batch";
         ensure!(!self.step.is_reduced, Ranks, "the gradients have been summed over the ranks already: {fix}");
@@ -195,23 +198,10 @@ impl Engine {
 
     /// Adds the latest micro-batch to the tally. Returns the seed of its backward, or `None` if it needs none now.
     pub fn count(&mut self, pass: &Pass) -> Result<Option<f32>> {
-        self.device().wait()?;
-        let (loss, factor, tally) = (pass.objective().loss(), self.optimizers().loss_factor(), &mut self.step.tally);
-        let (value, share) = self.executor.results(pass, |results| {
-            let (value, share) = (results.scalar(loss.value)?, loss.share(results)?);
-            loss.pooling().iter().try_for_each(|own| self.totals.add(own, 0, results, share.weight == 0.0))?;
-            Result::<_>::Ok((value, share))
-        })?;
-        // The ranks' seeds must be in one unit. With this one, a step of one batch is seeded as on a single rank.
-        if self.reducer.is_some() && tally.batches == 0 {
-            let mut total = [share.weight];
-            self.executor.settings.mesh.data.sum_wide(Tag::Weighing, share.adds.into(), &mut total)?;
-            tally.set_unit(if share.adds { 1.0 } else { total[0] });
-        }
-        let seed = tally.add(value, share).map(|seed| seed * factor);
+        let ((value, seed), loss, tally) = (self.weigh(pass)?, pass.objective().loss(), &self.step.tally);
         match (&self.reducer, loss.pooling()) {
             // A loss that is not finite stays in the tally, so that all ranks find it there together.
-            (Some(reducer), None) => Ok(seed.or(reducer.runs_empty().then_some(0.0))),
+            (Some(_), None) => Ok(seed),
             (Some(_), Some(_)) => Ok(None),
             (None, None) => tally
                 .check_loss()
@@ -225,21 +215,41 @@ impl Engine {
         }
     }
 
+    /// Adds the latest micro-batch to the tally, and checks nothing. Returns its loss, and its seed if it has a weight or must
+    /// run all the same.
+    pub(super) fn weigh(&mut self, pass: &Pass) -> Result<(f32, Option<f32>)> {
+        self.device().wait()?;
+        let (loss, factor, tally) = (pass.objective().loss(), self.optimizers().loss_factor(), &mut self.step.tally);
+        let (value, share) = self.executor.results(pass, |results| {
+            let (value, share) = (results.scalar(loss.value)?, loss.share(results)?);
+            loss.pooling().iter().try_for_each(|own| self.totals.add(own, 0, results, share.weight == 0.0))?;
+            Result::<_>::Ok((value, share))
+        })?;
+        // The ranks' seeds must be in one unit. With this one, a step of one batch is seeded as on a single rank.
+        if self.reducer.is_some() && tally.batches == 0 {
+            let mut total = [share.weight];
+            self.executor.settings.mesh.data.sum_wide(Tag::Weighing, share.adds.into(), &mut total)?;
+            tally.set_unit(if share.adds { 1.0 } else { total[0] });
+        }
+        let runs_empty = self.executor.settings.batching.runs_empty;
+        Ok((value, tally.add(value, share).map(|seed| seed * factor).or(runs_empty.then_some(0.0))))
+    }
+
     /// Runs the backward that has been put off, if there is one, without sending its gradients.
     fn run_put_off(&mut self) -> Result<()> {
         let (Some(seed), Some((pass, feed))) = (self.step.put_off.take(), self.kept.latest()) else { return Ok(()) };
         let (context, weights) = (self.context(), &self.weights.read());
         self.executor.parameters.check_unchanged(weights)?;
-        PutOff { pass, feed, seed, weights, context }.run(&mut self.executor, pass.compiled().backward.clone())
+        PendingBackward { pass, feed, seed, weights, context }.run(&mut self.executor, pass.compiled().backward.clone())
     }
 
-    /// `None` unless the loss is pooled, and the gradients so far are not yet those of the whole batch.
+    /// The settings for running the micro-batches again. That is needed only if the loss is pooled and the gradients so
+    /// far are not yet those of the whole batch. Otherwise this is `None`.
     fn replay(&self) -> Option<Replay> {
         let is_due = self.step.tally.batches > 1 || self.reducer.is_some();
         self.kept.latest().filter(|_| is_due && !self.step.is_reduced)?.0.objective().loss().pooling()?;
         let (step, discards, loss_factor) = (self.counts.steps, self.counts.discards, self.optimizers().loss_factor());
-        let runs_empty = self.reducer.as_ref().is_some_and(|reducer| reducer.runs_empty());
-        Some(Replay { step, discards, loss_factor, runs_empty })
+        Some(Replay { step, discards, loss_factor, runs_empty: self.settings().batching.runs_empty })
     }
 
     /// Makes the gradients, the tally and the states those of the whole batch, over all micro-batches and ranks.
@@ -264,7 +274,7 @@ impl Engine {
         }
         if let (Some(reducer), Some(optimizers)) = (&mut self.reducer, &self.optimizers) {
             let last = step.put_off.take().zip(self.kept.latest());
-            let last = last.map(|(seed, (pass, feed))| PutOff { pass, feed, seed, weights, context });
+            let last = last.map(|(seed, (pass, feed))| PendingBackward { pass, feed, seed, weights, context });
             // Ranks whose rates differ, as after a change that follows a rank's own loss, would drift apart unseen.
             let mix = |mixed: usize, rate: &f32| mixed.rotate_left(21) ^ rate.to_bits() as usize;
             let place = optimizers.rates.iter().fold(self.counts.steps as usize, mix);
@@ -282,7 +292,7 @@ impl Engine {
         self.device().wait()?;
         // The step is still open, so a pooled loss runs again in other memory.
         let pool = |replay| {
-            let (mut executor, weights) = (self.executor.beside(), self.weights.read());
+            let (mut executor, weights) = (self.executor.beside()?, self.weights.read());
             self.executor.parameters.check_unchanged(&weights)?;
             let tally = self.kept.replay(replay, &mut executor, &mut self.totals.clone(), &weights)?;
             Ok(Box::new((executor, tally)))
@@ -392,7 +402,7 @@ impl Engine {
         self.commit(&mut weights, true).map(|()| self.report(Some(squares.sqrt() as f32)))
     }
 
-    /// Counts the step, and has its states last if it `keeps_states`.
+    /// Counts the step as completed. If `keeps_states` is true, it also writes the changed states to the store.
     fn commit(&mut self, weights: &mut Table, keeps_states: bool) -> Result<()> {
         keeps_states.then(|| self.executor.parameters.commit_states(weights, self.device())).transpose()?;
         self.counts = Counts { steps: self.counts.steps + 1, discards: 0, is_unfinished: false, ..self.counts };
@@ -408,8 +418,9 @@ impl Engine {
         LazyFigures::Ready(figures)
     }
 
-    /// Runs a forward pass outside any step. If it `carries` its states, they go on from the call before, and a call that
-    /// fails puts them back. Otherwise it leaves no trace.
+    /// Runs a forward pass outside any step. If `carries` is true, the states continue from the previous call, and are
+    /// restored if this call fails. Otherwise the pass starts from the stored states, and its changes to them are
+    /// discarded.
     pub fn evaluate(&mut self, pass: &Pass, feed: &Feed<'_>, output: Option<&mut [u8]>, carries: bool) -> Result<()> {
         let (executor, weights) = (&mut self.executor, self.weights.read());
         executor.prepare(pass)?;
@@ -431,9 +442,9 @@ impl Engine {
         checked.or_else(|error| parameters.restore(&devices[0]).and(Err(error)))
     }
 
-    /// Runs a forward pass beside the open step, with outputs and states in new buffers. A state starts as `start` has it
-    /// for its source, or else as it was before the present micro-batch. Gives the outputs in the plan's order, and then the
-    /// states, each with its space.
+    /// Computes values that a trace reads, by a forward pass whose outputs and states go to new buffers. Each state
+    /// starts from `start(source)` if that gives a buffer, and otherwise from its value before the current micro-batch.
+    /// Returns the outputs in the plan's order and then the states, each with its space number.
     pub fn read<'a>(
         &mut self,
         pass: &Pass,

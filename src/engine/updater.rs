@@ -15,7 +15,7 @@ use crate::ops::{Cast, ReadState};
 use crate::optim::clipping::{ClipScale, GradientNorm};
 use crate::optim::{Optimizer, TAME, Update};
 use crate::plan::{Goal, Placement, Plan, space};
-use crate::ranks::Tag;
+use crate::ranks::{Part, Tag};
 use crate::task::frame::{Memory, SpaceTable};
 use crate::task::span::Span;
 use crate::task::{Mixing, Mode, Slot, View};
@@ -58,19 +58,22 @@ pub(crate) struct Trained<'a> {
     pub device: usize,
     /// The group whose optimizer changes it. `None` if that is another rank's to do, so that it only counts in the norm.
     pub group: Option<usize>,
-    /// Other ranks have other parts of it, whose gradients count in the norm too.
-    pub is_split: bool,
-    /// If its gradient goes by rows: for how many that has room.
+    /// This rank's part of the weight, if it is split across ranks. The gradients of the other parts count in the norm
+    /// too.
+    pub part: Option<&'a Part>,
+    /// If the gradient holds only the rows that were looked up: how many rows it has room for.
     pub capacity: Option<usize>,
 }
 
-/// What a source of the update graph is. A number is that of a control, or a weight's id.
+/// What a source of the update graph stands for. `Control` holds an index into the controls. `Weight`, `Gradient` and
+/// `RowNumbers` hold the id of a parameter.
 #[derive(Clone, Copy, PartialEq)]
-enum Meaning {
+enum UpdateSource {
     Control(usize),
     Weight(usize),
     Gradient(usize),
-    /// The numbers of the gradient's rows, which start at this byte of it.
+    /// The row numbers of a gradient that is kept as rows. The second field is the byte of its buffer at which they
+    /// start.
     RowNumbers(usize, usize),
     /// The optimizer's state, or a constant.
     Own,
@@ -78,24 +81,26 @@ enum Meaning {
 
 /// Updates some weights together.
 pub(crate) struct Updater {
-    /// Their ids.
+    /// The parameter ids of the weights.
     pub weights: Vec<usize>,
     /// The ids of those whose gradients go by rows, each with the room that it was planned for.
     pub capacities: Vec<(usize, usize)>,
     pub graph: Graph,
     pub plan: Plan,
-    /// By source of the update graph.
-    meanings: Vec<Meaning>,
+    /// What each source of the update graph stands for.
+    meanings: Vec<UpdateSource>,
     placement: Placement,
-    /// By source, and by node, of the update graph: the id of the weight that it is about.
+    /// The id of the weight that each source (first list) and each node (second list) of the update graph belongs to.
     owners: [Vec<Option<usize>>; 2],
     /// The first task that changes anything. Those before it check the gradients.
     pub first_change: usize,
     /// By group: the rate below which its update cannot overflow. It is 0 for an optimizer that is not built in.
     safe_rates: Vec<f32>,
-    /// The update on copies, which fails unless its results are finite. It is planned when it is first needed.
+    /// The *rehearsal*: the same update, run on copies of the weights and states, which fails unless all its results
+    /// are finite. It is planned when it is first needed.
     rehearsal: Option<Plan>,
-    /// Each entry of the weights, and of the optimizer states, that is changed, in order, with its source.
+    /// What the update changes in the table of weights (first list) and in that of optimizer states (second list):
+    /// sorted pairs of a table entry and the update graph's source for it.
     targets: [Vec<(usize, usize)>; 2],
     table: SpaceTable,
 }
@@ -114,7 +119,7 @@ impl Updater {
         let g = &builder;
         let controls =
             Vec::from_iter((0..Controls::RATES + optimizers.len()).map(|index| g.input(format!("#{index}"), ()).1));
-        let mut meanings = Vec::from_iter((0..controls.len()).map(Meaning::Control));
+        let mut meanings = Vec::from_iter((0..controls.len()).map(UpdateSource::Control));
         let (mut placement, mut owners) = (
             Placement { nodes: Vec::new(), sources: vec![0; meanings.len()] },
             [vec![None; meanings.len()], Vec::new()],
@@ -135,25 +140,29 @@ impl Updater {
             let weight = trained.group.map(|group| (group, g.state("#weight", sizes, Init::zeros())));
             let gradient_sizes = trained.capacity.map_or(sizes.to_vec(), |capacity| vec![capacity, sizes[1]]);
             let (_, gradient) = g.input("#gradient", &gradient_sizes[..]);
-            meanings
-                .extend(weight.map(|_| Meaning::Weight(trained.id)).into_iter().chain([Meaning::Gradient(trained.id)]));
-            let rows = trained.capacity.map(|capacity| g.index_input("#rows", &[capacity][..]).1);
             meanings.extend(
-                rows.map(|_| {
-                    Meaning::RowNumbers(trained.id, gradient_sizes.iter().product::<usize>() * size_of::<f32>())
-                }),
+                weight
+                    .map(|_| UpdateSource::Weight(trained.id))
+                    .into_iter()
+                    .chain([UpdateSource::Gradient(trained.id)]),
             );
-            match trained.is_split {
-                true => split.push((gradient * gradient).sum_all()),
-                false => norms.push(GradientNorm::OfGradient.call(g).gradient(gradient).finish()),
+            let rows = trained.capacity.map(|capacity| g.index_input("#rows", &[capacity][..]).1);
+            meanings.extend(rows.map(|_| {
+                UpdateSource::RowNumbers(trained.id, gradient_sizes.iter().product::<usize>() * size_of::<f32>())
+            }));
+            match trained.part {
+                Some(part) if part.is_first_copy(&settings.mesh) => split.push((gradient * gradient).sum_all()),
+                Some(_) => {}
+                None => norms.push(GradientNorm::OfGradient.call(g).gradient(gradient).finish()),
             }
             tensors.extend(weight.map(|(group, weight)| (trained, group, weight, gradient, rows)));
             claim(Some(trained));
         }
         // The parts are checked only together, so that all ranks find a NaN that one has.
-        if let Some(squares) = split.into_iter().reduce(|sum, squares| sum + squares) {
+        if weights.iter().any(|weight| weight.part.is_some()) {
             let _scope = g.enter("a weight that is split across ranks");
-            let sum = Sums { summed: Summed::Value, place: usize::MAX, ranks: settings.mesh.tensor.clone() };
+            let squares = split.into_iter().fold(g.constant((), &[0f32]), |sum, squares| sum + squares);
+            let sum = Sums { summed: Summed::Value, place: usize::MAX, ranks: settings.mesh.world.clone() };
             let squares = g.collectively(|| sum.call(g).x(squares).finish());
             norms.push(GradientNorm::OfGradient.call(g).gradient(squares.sqrt()).finish());
         }
@@ -172,12 +181,13 @@ impl Updater {
         }
 
         let graph = builder.build()?;
-        let is_split = |id: &usize| weights.iter().any(|weight| weight.id == *id && weight.is_split);
-        let of_parts = graph.0.nodes[checks..]
-            .iter()
-            .filter(|node| settings.mesh.tensor.count() > 1 && owners[1][node.id].is_some_and(|id| is_split(&id)));
+        // Rows of a table are updated by the built-in optimizers, which treat its columns alike.
+        let is_cut = |weight: &&Trained<'_>| weight.part.is_some_and(Part::is_cut) && weight.capacity.is_none();
+        let cut = foldhash::HashSet::from_iter(weights.iter().filter(is_cut).map(|weight| weight.id));
+        let of_parts =
+            graph.0.nodes[checks..].iter().filter(|node| owners[1][node.id].is_some_and(|id| cut.contains(&id)));
         of_parts.into_iter().try_for_each(|node| check_elementwise(&graph.0, node))?;
-        meanings.resize(graph.0.sources.len(), Meaning::Own);
+        meanings.resize(graph.0.sources.len(), UpdateSource::Own);
         let plan = plan(settings, &graph.0, &meanings, &[graph.0.outputs[0].1], &placement, false)?;
         let changes = |task: &crate::plan::Task| task.node.is_some_and(|node| plan.nodes[node].id >= checks);
         let first_change = plan.tasks.iter().position(changes).unwrap_or(plan.tasks.len());
@@ -239,7 +249,7 @@ impl Updater {
     /// Each tensor that the optimizers keep, and the id of its weight.
     pub fn states(&self) -> impl Iterator<Item = (&Source, Option<usize>)> {
         let sources = self.graph.0.sources.iter().zip(&self.meanings).zip(&self.owners[0]);
-        let own = sources.filter(|((source, meaning), _)| **meaning == Meaning::Own && source.is_stored());
+        let own = sources.filter(|((source, meaning), _)| **meaning == UpdateSource::Own && source.is_stored());
         own.map(|((source, _), &owner)| (source, owner))
     }
 
@@ -247,7 +257,7 @@ impl Updater {
     pub fn allocate(&mut self, settings: &Settings, states: &mut Table, arenas: &mut Arenas) -> Result<()> {
         arenas.grow(&settings.devices, |device| self.arena_bytes(device), "the update's arena")?;
         let home = |source: usize| {
-            (self.meanings[source] == Meaning::Own).then(|| &settings.devices[self.placement.source(source)])
+            (self.meanings[source] == UpdateSource::Own).then(|| &settings.devices[self.placement.source(source)])
         };
         let links = states.link(&self.graph.0, home, settings.drawing)?;
         self.targets[1] = links.into_iter().enumerate().filter_map(|(source, link)| Some((link?, source))).collect();
@@ -258,15 +268,16 @@ impl Updater {
     /// Learns where the store has each weight.
     pub fn link_weights(&mut self, parameters: &Parameters) {
         let weights = self.meanings.iter().enumerate().filter_map(|(source, meaning)| match meaning {
-            Meaning::Weight(id) => Some((parameters[*id].entry?, source)),
+            UpdateSource::Weight(id) => Some((parameters[*id].entry?, source)),
             _ => None,
         });
         self.targets[0] = weights.collect();
         self.targets[0].sort_unstable();
     }
 
-    /// Runs some of the plan's tasks, with the `gradient` of each id. Those that start with the checks change nothing
-    /// unless the whole update will leave every weight and state finite.
+    /// Runs a range of the plan's tasks, with the `gradient` of each parameter id. If the range starts at 0, it
+    /// includes the checks, and then nothing is changed unless the whole update will leave every weight and state
+    /// finite.
     ///
     /// That is certain for a built-in optimizer with ordinary settings, weights and gradients. Any other update is
     /// rehearsed first.
@@ -318,7 +329,7 @@ impl Updater {
         Ok(objections[0] == 0.0)
     }
 
-    /// Runs some tasks of the update, or else the rehearsal.
+    /// Runs these `tasks` of the update, or the whole rehearsal if `tasks` is `None`.
     fn run_plan<'a>(
         &mut self,
         settings: &Settings,
@@ -331,11 +342,11 @@ impl Updater {
         stores.arenas.lend(&mut memory, space::arena);
         for (index, (source, meaning)) in self.graph.0.sources.iter().zip(&self.meanings).enumerate() {
             match (meaning, &source.kind) {
-                (&Meaning::Control(control), _) => {
+                (&UpdateSource::Control(control), _) => {
                     memory.lend(space::source(index), bytemuck::bytes_of(&stores.controls.0[control]))
                 }
-                (&Meaning::Gradient(id), _) => memory.lend(space::source(index), gradient(id)),
-                (&Meaning::RowNumbers(id, start), _) => {
+                (&UpdateSource::Gradient(id), _) => memory.lend(space::source(index), gradient(id)),
+                (&UpdateSource::RowNumbers(id, start), _) => {
                     memory.lend(space::source(index), &gradient(id).host().expect("only the host has rows")[start..])
                 }
                 (_, SourceKind::Constant(literal)) => {
@@ -381,13 +392,14 @@ fn check_elementwise(graph: &GraphData, node: &Node) -> Result<()> {
 fn plan(
     settings: &Settings,
     graph: &GraphData,
-    meanings: &[Meaning],
+    meanings: &[UpdateSource],
     outputs: &[ValueId],
     placement: &Placement,
     is_rehearsal: bool,
 ) -> Result<Plan> {
-    let is_there =
-        |(source, meaning): (&Source, &Meaning)| *meaning != Meaning::Own || !matches!(source.kind, SourceKind::Input);
+    let is_there = |(source, meaning): (&Source, &UpdateSource)| {
+        *meaning != UpdateSource::Own || !matches!(source.kind, SourceKind::Input)
+    };
     let variables = Vec::from_iter(graph.variables.iter().map(|variable| variable.max));
     let available = Vec::from_iter(graph.sources.iter().zip(meanings).map(is_there));
     let optimizations = &settings.optimizations_without(&[Optimization::ConstantFolding]);

@@ -13,9 +13,10 @@ impl Model {
         let mut uses = vec![Vec::new(); graph.values.len()];
         graph.nodes.iter().for_each(|node| node.operands().for_each(|value| uses[value].push(node)));
         let is_on_host = settings.devices.iter().all(|device| device.accelerator().is_none());
-        // Ranks send whole gradients, and so does a gradient that is taken inside the model.
+        // Ranks that share a batch send whole gradients, and so does a gradient that is taken inside the model.
         let may_go_by_rows = is_on_host
-            && settings.mesh.world.count() == 1
+            && settings.mesh.data.count() == 1
+            && self.pipeline.is_none()
             && settings.optimizations.contains(&Optimization::Pruning)
             && !passes.transient_gradients
             && graph.nodes.iter().all(|node| node.construct().is_none());

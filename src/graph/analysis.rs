@@ -3,6 +3,8 @@
 use foldhash::HashSet;
 
 use super::{Definition, GraphData, Node, SizeRef, Source, SourceKind, ValueId};
+use crate::error::ensure;
+use crate::task::signature::Flag;
 use crate::task::{Role, TensorType};
 use crate::{Error, ErrorKind, Result};
 
@@ -46,8 +48,23 @@ pub(crate) fn flags(count: usize, marked: HashSet<ValueId>) -> Vec<bool> {
 }
 
 impl GraphData {
-    /// The values whose data `roots` are computed from, themselves included. With `sizes`, also those from which
-    /// only a size is taken.
+    /// Fails if `value`, which `name` takes as logits, holds probabilities or is a view of such.
+    pub fn check_logits(&self, name: &str, mut value: ValueId) -> Result<()> {
+        while let Some(node) = self.producer(value) {
+            ensure!(
+                node.bindings().all(|(slot, output)| output != value || !slot.has(&Flag::Probabilities)),
+                Binding,
+                "`{name}` takes logits, but was given the probabilities of `{}`: pass its input",
+                node.signature().name()
+            );
+            let Some(viewed) = node.reads().next().filter(|_| node.operator.0.is_view()) else { break };
+            value = viewed;
+        }
+        Ok(())
+    }
+
+    /// For each value, whether it is one of `roots` or is needed to compute them. If `sizes` is true, a value also
+    /// counts when only the size of one of its axes is needed.
     pub fn ancestors(&self, roots: impl IntoIterator<Item = ValueId>, sizes: bool) -> Vec<bool> {
         let (mut reached, mut pending) = (vec![false; self.values.len()], Vec::from_iter(roots));
         let mut visited = vec![false; self.nodes.len()];

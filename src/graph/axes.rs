@@ -3,7 +3,8 @@
 use crate::task::pattern::TermKind;
 use crate::task::{Slot, TensorType, View};
 
-/// The entry of a slot's axes that stands for an axis, and the axis's position within that entry.
+/// Identifies an axis across the slots of one signature: the name of the signature's parameter that covers the axis,
+/// and the axis's position within that parameter. The position is 0 unless the parameter is a whole shape.
 pub(crate) type Label = (&'static str, usize);
 
 /// The label of an axis of a tensor with `rank` axes.
@@ -20,8 +21,8 @@ pub(crate) fn labelled(slot: &'static Slot, rank: usize, wanted: Label) -> Optio
     (0..rank).find(|&axis| label(slot, rank, axis) == wanted)
 }
 
-/// Where a view puts `axis` of `from` in `to`. `None` if it cuts or repeats the axis. Of the axes into which a reshape
-/// divides it, this is the outermost.
+/// The position that `axis` of the tensor `from` has in the view's result `to`, or `None` if the view slices or repeats
+/// that axis. If a reshape splits the axis into several, this is the position of the outermost one.
 pub(crate) fn viewed_axis(view: &View, from: &TensorType, to: &TensorType, axis: usize) -> Option<usize> {
     let (from, to) = (from.by_axis(), to.by_axis());
     match view {

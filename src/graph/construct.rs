@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Node;
 use crate::error::{bail, ensure};
+use crate::task::attributes::Tree;
 use crate::task::erased::AnyOperator;
 use crate::task::inference::Inferred;
 use crate::task::tensor_type::Axes;
@@ -15,15 +16,19 @@ use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Construct {
-    /// `(y, seed, x) -> gradient`: by each `x`, the gradient of the sum of each `y` times its `seed`. One scalar `y` needs none.
+    /// `(y, seed, x) -> gradient`: multiplies each `y` by its `seed`, sums everything, and gives the gradient of that
+    /// sum with respect to each `x`. If there is a single `y` and it is a scalar, the seed may be left out.
     Gradient,
-    /// `(like) -> gradient`: stands for the gradient that a [`Graft`](Self::Graft) gets. What follows from it is a recipe,
-    /// which is copied wherever that graft is differentiated.
+    /// `(like) -> gradient`: a placeholder for the gradient that will arrive at a [`Graft`](Self::Graft). The nodes
+    /// that depend on the placeholder are called the *recipe*. They are copied, with the real gradient in its place,
+    /// each time that the graft is differentiated.
     Incoming,
-    /// `(value, x, incoming, gradient) -> y`: `y` is `value`, and the recipe from `incoming` to `gradient` gives the
-    /// gradient of `x`.
+    /// `(value, x, incoming, gradient) -> y`: attaches a custom gradient to a value, for `with_gradient`. In forward,
+    /// `y` equals `value`. In backward, the recipe that leads from `incoming` to `gradient` computes the gradient of
+    /// `x`.
     Graft,
-    /// `(sequences, firsts) -> (items, carries)`: what one round of a scan starts from.
+    /// `(sequences, firsts) -> (items, carries)`: starts one round of a scan. The `items` are the round's slices of the
+    /// `sequences`. The `carries` are the state that passes from round to round, which begins as `firsts`.
     ScanBegin(Scanned),
     /// `(along, items, carries, nexts, results) -> (lasts, stacked)`: ends the round that gave the `items` and the `carries`.
     /// The rounds go `along` this axis of the first sequence.
@@ -34,13 +39,14 @@ pub(crate) enum Construct {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Scanned {
-    /// The position of the axis in each.
+    /// For each sequence, the position of the axis that the scan runs along.
     pub axes: Vec<usize>,
     /// An item still has that axis, with the size 1.
     pub keeps_axis: bool,
 }
 
-/// The name of each construct, and the names of its inputs and of its outputs. No gradient flows through a name after `~`.
+/// The name of each construct, and the names of its input slots and output slots. A leading `~` marks a slot through
+/// which no gradient flows.
 const SLOTS: [(&str, &[&str], &[&str]); 5] = [
     ("gradient", &["y", "seed", "~x"], &["gradient"]),
     ("incoming_gradient", &["~like"], &["~gradient"]),
@@ -52,7 +58,7 @@ const SLOTS: [(&str, &[&str], &[&str]); 5] = [
 static SIGNATURES: LazyLock<[Signature; 5]> =
     LazyLock::new(|| SLOTS.map(|(name, inputs, outputs)| Signature::declare(name, 1, untyped(inputs, outputs), &[])));
 
-/// Slots of these names that take any tensors. No gradient flows through a name after `~`.
+/// Makes slots with these names that accept any tensors. A leading `~` marks a slot through which no gradient flows.
 pub(crate) fn untyped(inputs: &[&str], outputs: &[&str]) -> Vec<Slot> {
     let all = inputs.iter().map(|name| (name, Role::Input)).chain(outputs.iter().map(|name| (name, Role::Output)));
     all.map(|(name, role)| Slot::untyped(name.trim_start_matches('~'), role, !name.starts_with('~'))).collect()
@@ -63,7 +69,7 @@ impl Construct {
         SIGNATURES.iter().find(|signature| signature.name() == name)
     }
 
-    /// The construct that a graph has saved under `name`, which must be that of one.
+    /// Loads a construct from a saved graph. The caller must have checked that `name` is the name of a construct.
     pub fn load(name: &str, attributes: serde_json::Value) -> Result<Self> {
         let invalid = |cause| Error::new(ErrorKind::Format, format!("`{name}`: its attributes are not valid: {cause}"));
         Ok(match name {
@@ -153,11 +159,11 @@ impl AnyOperator for Construct {
         }
     }
 
-    fn attributes(&self) -> Result<serde_value::Value> {
+    fn attributes(&self) -> Result<Tree> {
         let saved = match self {
-            Self::ScanBegin(scanned) => serde_value::to_value(scanned),
-            Self::ScanEnd(axis) => serde_value::to_value(axis),
-            _ => Ok(serde_value::Value::Unit),
+            Self::ScanBegin(scanned) => Tree::of(scanned),
+            Self::ScanEnd(axis) => Tree::of(axis),
+            _ => Ok(Tree::Unit),
         };
         Ok(saved.expect("numbers can be saved"))
     }

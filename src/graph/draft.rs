@@ -18,8 +18,8 @@ use crate::task::layout::are_distinct;
 use crate::task::signature::Flag;
 use crate::task::{DynOperator, ElementType, Extent, Role, TensorType};
 
-/// Other sizes of the variables, from their largest. Sizes are inferred at each of these too, which shows, with no
-/// symbolic algebra, which axes vary and which nodes work at one size only.
+/// Each *probe* maps a variable's limit to another size to try. Size inference runs at the limits and again at each
+/// probe. Comparing the results shows, without symbolic algebra, which axes vary and which nodes work at one size only.
 const PROBES: [fn(usize) -> usize; 3] = [|max| max - 1, |max| max / 2, |max| max.saturating_mul(2)];
 
 /// A value's type at each probe: `None` where the graph up to it is not valid.
@@ -28,6 +28,7 @@ type Probed = [Option<TensorType>; PROBES.len()];
 /// The name and the size of an axis.
 pub(crate) type NamedSize = (Cow<'static, str>, SizeRef);
 
+/// A graph under construction.
 pub(crate) struct Draft {
     pub graph: GraphData,
     /// `None` for a value whose sizes depend on no variable.
@@ -147,7 +148,7 @@ impl Draft {
         self.probed.len() - 1
     }
 
-    /// Adds what a size slot can be bound to.
+    /// Adds a value that holds only sizes, to be bound to a size slot.
     pub fn add_sizes(&mut self, axes: &[NamedSize]) -> Result<ValueId> {
         self.declare(ElementType::F32, axes, Definition::Sizes(axes.iter().map(|(_, size)| *size).collect()))
     }
@@ -199,7 +200,8 @@ impl Draft {
         Ok(value)
     }
 
-    /// A feed's lengths can settle a variable, but not a size that is computed from one.
+    /// Turns the size of an input's axis into a plain variable, or fails if it equals none. The lengths of the fed data
+    /// can determine a variable, but not a size that is computed from one.
     fn as_variable(&self, axis: &str, size: SizeRef) -> Result<SizeRef> {
         let SizeRef::Of(value, position) = size else { return Ok(size) };
         let name = &self.graph.values[value].largest.axes[position].name;
@@ -267,11 +269,8 @@ impl Draft {
                 (false, true) => bail!(Binding, "a state can stand only in a state slot, which `{name}` is not"),
                 (false, false) => {}
             }
-            if let Some(producer) = slot.has(&Flag::Logits).then(|| self.normalised_by(value)).flatten() {
-                bail!(
-                    Binding,
-                    "`{name}` takes logits, but was given the probabilities of `{producer}`: pass its input"
-                );
+            if slot.has(&Flag::Logits) {
+                self.graph.check_logits(name, value)?;
             }
         }
         if node.construct() == Some(&Construct::Graft) {
@@ -285,17 +284,6 @@ impl Draft {
 
     fn is_state(&self, value: ValueId) -> bool {
         self.graph.source_of(value).is_some_and(|source| matches!(source.kind, SourceKind::State(_)))
-    }
-
-    /// The operator that made `value`, or the tensor that it is a view of, into probabilities.
-    fn normalised_by(&self, mut value: ValueId) -> Option<&'static str> {
-        loop {
-            let node = self.graph.producer(value)?;
-            if node.bindings().any(|(slot, output)| output == value && slot.has(&Flag::Probabilities)) {
-                return Some(node.signature().name());
-            }
-            value = node.reads().next().filter(|_| node.operator.0.is_view())?;
-        }
     }
 
     /// Names the axes of a node's new output. `names` has one for each.

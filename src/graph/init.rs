@@ -114,7 +114,8 @@ impl Init {
         matches!(self.0, Rule::Constant(value) if value.is_infinite())
     }
 
-    /// The rule for a tensor of these sizes, which is none of those that depend on them.
+    /// The distribution for a tensor of these sizes. The Glorot and Kaiming rules, which depend on the sizes, become a
+    /// plain uniform or normal distribution.
     pub(crate) fn resolved(&self, sizes: &[usize]) -> Rule {
         let window: usize = sizes.iter().skip(2).product();
         let outputs = sizes.first().copied().unwrap_or(1);

@@ -11,13 +11,15 @@ use serde_json::Value as Json;
 use super::draft::{Draft, NamedSize, check_rules};
 use super::{Definition, Graph, GraphData, Literal, Node, Registry, SizeRef, Source, SourceKind, ValueId, number_text};
 use crate::error::{Origin, bail, ensure, listed};
+use crate::task::attributes::Tree;
 use crate::task::{Element, ElementType, TensorType};
 use crate::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "slotgrad-graph";
 const VERSION: u32 = 1;
 
-/// The document in `text`, once its format and version are known to be these. `what` names such documents.
+/// Parses `text`, after checking that its header has the format `name` and the version `known`. Error messages call the
+/// document a `what`.
 pub(crate) fn read_versioned<T: DeserializeOwned>(text: &str, (name, known): (&str, u32), what: &str) -> Result<T> {
     #[derive(Deserialize)]
     struct Header {
@@ -137,7 +139,7 @@ impl Graph {
 
     /// Any value as JSON, in the spelling that attributes have, which loses neither NaN nor infinity.
     pub(crate) fn encode_value(value: &impl Serialize) -> Result<String> {
-        let json = serde_value::to_value(value).map(number_text::to_json);
+        let json = Tree::of(value).map(number_text::to_json);
         json.map(|json| json.to_string()).map_err(|cause| Error::new(ErrorKind::Format, format!("no JSON: {cause}")))
     }
 
@@ -145,7 +147,7 @@ impl Graph {
     pub(crate) fn decode_value<T: DeserializeOwned>(text: &str) -> Result<T> {
         let json = serde_json::from_str(text).map_err(|cause| cause.to_string());
         let value =
-            json.and_then(|json| number_text::from_json(json).deserialize_into().map_err(|cause| cause.to_string()));
+            json.and_then(|json| T::deserialize(number_text::from_json(json)).map_err(|cause| cause.to_string()));
         value.map_err(|cause| Error::new(ErrorKind::Format, format!("it is not what this program expects: {cause}")))
     }
 
@@ -160,14 +162,15 @@ fn malformed(cause: impl std::fmt::Display) -> Error {
 }
 
 fn encode(value: impl Serialize) -> Result<Json> {
-    serde_value::to_value(value).map(number_text::to_json).map_err(malformed)
+    Tree::of(value).map(number_text::to_json).map_err(malformed)
 }
 
 fn decode<T: DeserializeOwned>(json: Json) -> Result<T> {
-    number_text::from_json(json).deserialize_into().map_err(malformed)
+    T::deserialize(number_text::from_json(json)).map_err(malformed)
 }
 
-/// Calls `convert` with each element type's own type and the type that JSON holds it as.
+/// Calls `convert` with the Rust type of `element` and the type that stores it in JSON, which is `f32` for 16-bit
+/// floats.
 macro_rules! by_element {
     ($element:expr, $convert:ident($argument:expr, $half:ident)) => {
         match $element {
@@ -250,7 +253,7 @@ impl Writer<'_> {
 
 struct Reader<'a> {
     draft: Draft,
-    /// By their ids in the file.
+    /// Maps each id in the file to the value that has been made for it in the draft.
     values: HashMap<usize, ValueId>,
     registry: &'a Registry,
 }
@@ -316,7 +319,7 @@ impl Reader<'_> {
         }
         let origin = Origin { scope: saved.scope.into(), ..Origin::default() };
         let marks =
-            super::Marks { block: saved.recompute, stops_gradient: saved.without_gradient, is_collective: false };
+            super::Marks { block: saved.recompute, stops_gradient: saved.without_gradient, ..Default::default() };
         let node = self.draft.add_node(operator, slots, origin, marks).map_err(|error| error.within(name))?;
         let outputs = Vec::from_iter(node.outputs());
         let ranks = outputs.iter().map(|&value| self.draft.graph.values[value].largest.rank());

@@ -1,4 +1,8 @@
-//! The erased graph: values, the nodes that compute them, and nothing of the types that built it.
+//! The erased graph: a model as plain data, without the Rust types that checked its axes while it was built.
+//!
+//! A *value* is a tensor of the model, and a *node* is one use of an operator, which computes values from others. A
+//! *source* is a tensor that no node computes: an input, a weight, a state or a constant. A *variable* is an axis whose
+//! size each feed chooses, up to a limit.
 
 pub(crate) mod analysis;
 pub(crate) mod axes;
@@ -37,7 +41,7 @@ pub struct Graph(pub(crate) Arc<GraphData>);
 
 pub(crate) type ValueId = usize;
 
-/// The nodes are in an order in which each follows all that it uses.
+/// The contents of a `Graph`. Each node comes after the nodes that compute its operands.
 #[derive(Clone)]
 pub(crate) struct GraphData {
     /// Tells this graph's keys from those of any other.
@@ -47,7 +51,8 @@ pub(crate) struct GraphData {
     pub values: Vec<Value>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<(String, ValueId)>,
-    /// The rows of data that some of its constants are statistics of, and where those were declared. They are not saved.
+    /// For each constant that holds statistics of a data set, such as its mean: where the constant was declared, and
+    /// the hashes of the rows that it was computed from. This list is not saved with the graph.
     pub fitted: Vec<(Origin, rows::RowSet)>,
 }
 
@@ -62,7 +67,7 @@ pub(crate) struct Variable {
 pub(crate) enum SizeRef {
     Fixed(usize),
     Variable(usize),
-    /// That of an axis of another value.
+    /// The same size as an axis of another value, given as that value and the position of the axis.
     Of(ValueId, usize),
 }
 
@@ -76,7 +81,7 @@ pub(crate) struct Value {
 #[derive(Clone)]
 pub(crate) enum Definition {
     Source(usize),
-    /// What a size slot is bound to. It has no data.
+    /// A list of sizes, for a slot that takes sizes instead of a tensor. Such a value has no data.
     Sizes(Vec<SizeRef>),
     Node(usize),
 }
@@ -84,7 +89,7 @@ pub(crate) enum Definition {
 /// A value that no node computes.
 #[derive(Clone)]
 pub(crate) struct Source {
-    /// With its scope. A constant has none.
+    /// The full name, including the enclosing scopes, as in `encoder.weight`. A constant's name is empty.
     pub name: String,
     pub kind: SourceKind,
     pub sizes: Vec<SizeRef>,
@@ -94,10 +99,11 @@ pub(crate) struct Source {
     pub held: Option<Held>,
 }
 
+/// The narrower element type in which a weight is stored.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Held {
     pub element: ElementType,
-    /// The user has asked for it, so that wider values may be rounded.
+    /// Whether the user asked for this element type. If so, values of a wider type may be rounded to it.
     pub rounds: bool,
     /// A file is about to give the weight its values.
     pub is_loaded: bool,
@@ -124,7 +130,8 @@ pub(crate) struct Node {
     pub operator: DynOperator,
     /// The values in each slot of the signature, outputs included.
     pub slots: Slots,
-    /// Its position in the graph. A fused node has that of the node whose origin it has.
+    /// The node's position in the graph. A fused node takes its `id` and its `origin` from the same one of the two
+    /// nodes that it replaces.
     pub id: usize,
     pub origin: Origin,
     /// Selects the node's own random stream.
@@ -141,8 +148,15 @@ pub(crate) struct Marks {
     pub block: Option<usize>,
     /// No gradient flows through the node.
     pub stops_gradient: bool,
-    /// Other ranks take part in the node. Their plans may differ, so it runs just once in each pass, whatever this one does.
+    /// The node communicates with other ranks. Their plans may differ from this rank's, so the node must run exactly
+    /// once in each pass, whatever this rank's plan would prefer.
     pub is_collective: bool,
+    /// The unit that the node belongs to. A unit is a run of nodes whose sharded weights are gathered together. Neither
+    /// fusion nor recomputation crosses the ends of a unit, so ranks with different plans still reach their collectives
+    /// in the same order.
+    pub unit: Option<usize>,
+    /// The node gathers a sharded weight that backward needs. It runs again when backward reaches its unit.
+    pub gathers_again: bool,
 }
 
 impl Graph {
@@ -230,7 +244,7 @@ impl Node {
         slots.flat_map(|(slot, values)| values.iter().map(move |&value| (slot, value)))
     }
 
-    /// The values that the caller bound.
+    /// The values that were passed to the operator: its inputs, weights, states and sizes.
     pub fn operands(&self) -> impl Iterator<Item = ValueId> {
         self.bindings().filter(|(slot, _)| slot.role().is_bound()).map(|(_, value)| value)
     }
@@ -242,6 +256,11 @@ impl Node {
 
     pub fn outputs(&self) -> impl Iterator<Item = ValueId> {
         self.bindings().filter(|(slot, _)| slot.role() == Role::Output).map(|(_, value)| value)
+    }
+
+    /// Whether it has no output, and so runs only for what else it does, such as assigning a state.
+    pub fn is_effect(&self) -> bool {
+        self.outputs().next().is_none()
     }
 
     /// Puts `new(value)` in the place of each value in the slots of a `wanted` role.

@@ -1,4 +1,4 @@
-//! Patterns, by which everything chooses weights and layers: freezing, groups, adapters, loading and saving.
+//! Name patterns, which select weights and layers for freezing, groups, adapters, loading and saving.
 //!
 //! A pattern chooses the name that it spells, and all in the scope of that name. In it, `*` stands for any characters, and
 //! `|` separates alternatives. So `*.q_proj|lm_head` chooses `layers.0.q_proj.weight` and `lm_head.weight`.
@@ -21,7 +21,7 @@ pub(crate) fn chooses(pattern: &str, name: &str) -> bool {
     if is_plain(pattern) { is_in_scope(name, pattern) } else { chosen_scope(pattern, name).is_some() }
 }
 
-/// The outermost scope of `name`, or else itself, that `pattern` spells.
+/// The shortest prefix of `name` that `pattern` matches in full. Only the scopes of `name`, and `name` itself, count.
 pub(crate) fn chosen_scope<'n>(pattern: &str, name: &'n str) -> Option<&'n str> {
     let mut scopes = name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
     scopes.find(|scope| pattern.split('|').any(|own| spells(own.strip_suffix('.').unwrap_or(own), scope)))
@@ -34,7 +34,7 @@ fn spells(pattern: &str, text: &str) -> bool {
     between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
 }
 
-/// Fails unless each alternative of `pattern` chooses one of the `names`, which are those of each `what`.
+/// Fails unless each alternative of `pattern` chooses one of the `names`. The error calls the named things `what`.
 pub(crate) fn check_pattern<'n>(pattern: &str, what: &str, names: impl IntoIterator<Item = &'n str>) -> Result<()> {
     let names = Vec::from_iter(names);
     for own in pattern.split('|').map(|own| own.strip_suffix('.').unwrap_or(own)) {

@@ -5,29 +5,29 @@
 //! with a key that is not text, or that starts with `$` itself.
 
 use serde_json::{Value as Json, json};
-use serde_value::Value;
 
-pub(super) fn to_json(value: Value) -> Json {
+use crate::task::attributes::Tree;
+
+pub(super) fn to_json(value: Tree) -> Json {
     match value {
-        Value::F32(number) => {
+        Tree::F32(number) => {
             // The shortest decimal reads best, but it is read back through f64, which must not change it.
             let short = number.to_string().parse().ok().filter(|&short: &f64| short as f32 == number);
             float(short.unwrap_or(number.into()))
         }
-        Value::F64(number) => float(number),
-        Value::Option(Some(inner)) => match to_json(*inner) {
+        Tree::F64(number) => float(number),
+        Tree::Option(Some(inner)) => match to_json(*inner) {
             inner if inner.is_null() || inner.get("$some").is_some() => json!({ "$some": inner }),
             inner => inner,
         },
-        Value::Newtype(inner) => to_json(*inner),
-        Value::Seq(items) => items.into_iter().map(to_json).collect(),
-        Value::Map(entries) => {
-            let text = |key: &Value| match key {
-                Value::String(text) if !text.starts_with('$') => Some(text.clone()),
+        Tree::List(items) => items.into_iter().map(to_json).collect(),
+        Tree::Map(entries) => {
+            let text = |key: &Tree| match key {
+                Tree::Text(text) if !text.starts_with('$') => Some(text.clone()),
                 _ => None,
             };
-            match entries.keys().map(text).collect::<Option<Vec<_>>>() {
-                Some(keys) => keys.into_iter().zip(entries.into_values().map(to_json)).collect(),
+            match entries.iter().map(|(key, _)| text(key)).collect::<Option<Vec<_>>>() {
+                Some(keys) => keys.into_iter().zip(entries.into_iter().map(|(_, value)| to_json(value))).collect(),
                 None => {
                     json!({ "$map": Vec::from_iter(entries.into_iter().map(|(key, value)| [key, value].map(to_json))) })
                 }
@@ -41,28 +41,28 @@ fn float(number: f64) -> Json {
     if number.is_finite() { json!(number) } else { json!({ "$float": number.to_string() }) }
 }
 
-pub(super) fn from_json(json: Json) -> Value {
+pub(super) fn from_json(json: Json) -> Tree {
     match json {
-        Json::Null => Value::Unit,
-        Json::Bool(value) => Value::Bool(value),
-        Json::Number(number) => (number.as_u64().map(Value::U64).or(number.as_i64().map(Value::I64)))
-            .unwrap_or(Value::F64(number.as_f64().unwrap_or(f64::NAN))),
-        Json::String(text) => Value::String(text),
-        Json::Array(items) => Value::Seq(items.into_iter().map(from_json).collect()),
+        Json::Null => Tree::Unit,
+        Json::Bool(value) => Tree::Bool(value),
+        Json::Number(number) => (number.as_u64().map(Tree::Unsigned).or(number.as_i64().map(Tree::Signed)))
+            .unwrap_or(Tree::F64(number.as_f64().unwrap_or(f64::NAN))),
+        Json::String(text) => Tree::Text(text),
+        Json::Array(items) => Tree::List(items.into_iter().map(from_json).collect()),
         Json::Object(entries) => escaped(&entries).unwrap_or_else(|| {
-            Value::Map(entries.into_iter().map(|(key, value)| (Value::String(key), from_json(value))).collect())
+            Tree::Map(entries.into_iter().map(|(key, value)| (Tree::Text(key), from_json(value))).collect())
         }),
     }
 }
 
-fn escaped(entries: &serde_json::Map<String, Json>) -> Option<Value> {
+fn escaped(entries: &serde_json::Map<String, Json>) -> Option<Tree> {
     let (key, inner) = entries.iter().next().filter(|_| entries.len() == 1)?;
     match key.as_str() {
-        "$float" => inner.as_str()?.parse().ok().map(Value::F64),
-        "$some" => Some(Value::Option(Some(Box::new(from_json(inner.clone()))))),
+        "$float" => inner.as_str()?.parse().ok().map(Tree::F64),
+        "$some" => Some(Tree::Option(Some(Box::new(from_json(inner.clone()))))),
         "$map" => {
             let pairs: Vec<(Json, Json)> = serde_json::from_value(inner.clone()).ok()?;
-            Some(Value::Map(pairs.into_iter().map(|(key, value)| (from_json(key), from_json(value))).collect()))
+            Some(Tree::Map(pairs.into_iter().map(|(key, value)| (from_json(key), from_json(value))).collect()))
         }
         _ => None,
     }

@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Registry {
     operators: BTreeMap<&'static str, Entry>,
-    /// By the types of the operator and of the device.
+    /// The registered kernels, keyed by the operator's type and the device's type.
     pub(crate) kernels: BTreeMap<[TypeId; 2], Instantiate>,
 }
 

@@ -1,4 +1,4 @@
-//! Makes a graph from another at fixed sizes, by putting nodes between those that it has.
+//! Makes a graph from another, by putting nodes between those that it has.
 
 use smallvec::smallvec;
 
@@ -8,10 +8,10 @@ use crate::Result;
 use crate::error::Origin;
 use crate::task::{DynOperator, ElementType, Role, TensorType};
 
-/// The new graph has every source and value of the old one, at the same position.
+/// A graph that is being derived from an old one. Every source and value of the old graph keeps its position.
 pub(crate) struct Rewrite {
     pub graph: GraphData,
-    /// For each node, the position in the old graph of itself, or of the node that it was put beside.
+    /// For each new node, a position in the old graph: that of the node it copies, or of the node it was added beside.
     pub origins: Vec<usize>,
 }
 
@@ -20,7 +20,8 @@ fn fixed(tensor: &TensorType) -> Vec<SizeRef> {
 }
 
 impl Rewrite {
-    /// The values of `graph` with these `types`. Each of its nodes must then be [kept](Self::keep), in order.
+    /// Starts a rewrite in which the values of `graph` have the fixed `types`. The new graph has no nodes yet: the
+    /// caller must pass each old node to [`keep`](Self::keep), in order.
     pub fn of(graph: &GraphData, types: Vec<TensorType>) -> Self {
         let sources =
             graph.sources.iter().map(|source| Source { sizes: fixed(&types[source.value]), ..source.clone() });
@@ -43,6 +44,13 @@ impl Rewrite {
             outputs,
             fitted: Vec::new(),
         };
+        Self { graph, origins: Vec::new() }
+    }
+
+    /// Starts a rewrite that keeps the values, the variables and the id of `graph`, so that its keys stay valid.
+    pub fn like(graph: &GraphData) -> Self {
+        let mut graph = graph.clone();
+        graph.nodes.clear();
         Self { graph, origins: Vec::new() }
     }
 
@@ -79,7 +87,33 @@ impl Rewrite {
         Ok(first)
     }
 
-    fn push(&mut self, mut node: Node, origin: usize) {
+    /// [`add`](Self::add)s a node with these `marks`, whose output has the axes of its one operand, or a part of them.
+    pub fn convert(
+        &mut self,
+        beside: &Node,
+        operator: impl Into<DynOperator>,
+        operand: ValueId,
+        marks: Marks,
+    ) -> Result<ValueId> {
+        let output = self.add(beside, operator, &[operand])?;
+        let GraphData { nodes, values, .. } = &mut self.graph;
+        nodes.last_mut().expect("it has just been added").marks = marks;
+        let axes = values[operand].largest.axes().iter().zip(values[output].largest.by_axis());
+        values[output].largest.axes = axes.map(|(axis, size)| axis.resized(size)).collect();
+        Ok(output)
+    }
+
+    /// Replaces each size that is taken from an axis of a value.
+    pub fn resize_references(&mut self, new: impl Fn(ValueId, usize) -> SizeRef) {
+        for value in &mut self.graph.values {
+            let Definition::Sizes(sizes) = &mut value.definition else { continue };
+            for size in sizes {
+                *size = if let SizeRef::Of(other, axis) = *size { new(other, axis) } else { *size };
+            }
+        }
+    }
+
+    pub fn push(&mut self, mut node: Node, origin: usize) {
         node.id = self.graph.nodes.len();
         node.outputs().for_each(|value| self.graph.values[value].definition = Definition::Node(node.id));
         self.graph.nodes.push(node);

@@ -1,7 +1,6 @@
 //! Exact descriptions of computations, by which equal ones are recognised.
 
-use serde_value::Value;
-
+use crate::task::attributes::Tree;
 use crate::task::{DynOperator, TensorType};
 
 /// A sequence of words that two computations share only if they are the same. It means nothing in another process.
@@ -45,35 +44,25 @@ impl Structure {
     }
 
     /// Floats go by their bits, which tells 0.0 from -0.0 and takes NaN to equal itself.
-    fn value(&mut self, value: &Value) {
+    fn value(&mut self, value: &Tree) {
         let (kind, word) = match *value {
-            Value::Unit => (0, 0),
-            Value::Bool(value) => (1, value.into()),
-            Value::U8(value) => (2, value.into()),
-            Value::U16(value) => (2, value.into()),
-            Value::U32(value) => (2, value.into()),
-            Value::U64(value) => (2, value),
-            Value::I8(value) => (3, value as u64),
-            Value::I16(value) => (3, value as u64),
-            Value::I32(value) => (3, value as u64),
-            Value::I64(value) => (3, value as u64),
-            Value::F32(value) => (4, value.to_bits().into()),
-            Value::F64(value) => (5, value.to_bits()),
-            Value::Char(value) => (6, value.into()),
-            Value::String(ref text) => (7, text.len() as u64),
-            Value::Bytes(ref bytes) => (8, bytes.len() as u64),
-            Value::Option(ref inner) => (9, inner.is_some().into()),
-            Value::Newtype(_) => (10, 0),
-            Value::Seq(ref items) => (11, items.len() as u64),
-            Value::Map(ref entries) => (12, entries.len() as u64),
+            Tree::Unit => (0, 0),
+            Tree::Bool(value) => (1, value.into()),
+            Tree::Unsigned(value) => (2, value),
+            Tree::Signed(value) => (3, value as u64),
+            Tree::F32(value) => (4, value.to_bits().into()),
+            Tree::F64(value) => (5, value.to_bits()),
+            Tree::Text(ref text) => (6, text.len() as u64),
+            Tree::Option(ref inner) => (7, inner.is_some().into()),
+            Tree::List(ref items) => (8, items.len() as u64),
+            Tree::Map(ref entries) => (9, entries.len() as u64),
         };
         self.0.extend([kind, word]);
         match value {
-            Value::String(text) => self.text(text.as_bytes()),
-            Value::Bytes(bytes) => self.text(bytes),
-            Value::Option(Some(inner)) | Value::Newtype(inner) => self.value(inner),
-            Value::Seq(items) => items.iter().for_each(|item| self.value(item)),
-            Value::Map(entries) => entries.iter().flat_map(|(key, item)| [key, item]).for_each(|item| self.value(item)),
+            Tree::Text(text) => self.text(text.as_bytes()),
+            Tree::Option(Some(inner)) => self.value(inner),
+            Tree::List(items) => items.iter().for_each(|item| self.value(item)),
+            Tree::Map(entries) => entries.iter().flat_map(|(key, item)| [key, item]).for_each(|item| self.value(item)),
             _ => {}
         }
     }

@@ -1,18 +1,19 @@
 //! Takes a training step one layer at a time, and reads its values and gradients in between.
 
 use std::fmt;
+use std::ops::Range;
 
 use slotgrad_kernels::copy::Transfer;
 
+use super::needs;
 use crate::engine::feed::Feed;
 use crate::engine::{LazyFigures, Model, PassKind};
 use crate::error::{bail, ensure, listed};
-use crate::graph::names::is_in_scope;
 use crate::graph::{Definition, SourceKind, ValueId};
 use crate::plan::{PlacedTensor, Plan, names, space};
+use crate::task::Store;
 use crate::task::frame::Region;
 use crate::task::layout::Layout;
-use crate::task::{Role, Store};
 use crate::{Array, ElementType, Result};
 
 /// A part of a step.
@@ -23,7 +24,7 @@ pub enum Stage {
     Init,
     /// Values are computed.
     Forward,
-    /// The last of them, the loss, is.
+    /// The last of the values, the loss, is computed.
     Loss,
     /// Gradients are computed.
     Backward,
@@ -43,7 +44,7 @@ impl fmt::Display for Stage {
 pub struct Layer {
     /// Its scope and operator, such as `fc1/linear`, with `#2` after a name that has occurred before.
     pub name: String,
-    /// Which of its tasks.
+    /// The part of the step that has run for this layer.
     pub stage: Stage,
 }
 
@@ -51,11 +52,16 @@ pub struct Layer {
 pub(crate) struct Cursor<'s, 'f> {
     model: &'s mut Model,
     feed: Feed<'f>,
-    /// By node of the graph.
+    /// The name of each node of the graph.
     names: Vec<String>,
-    /// The next task of the passes, and of the update.
+    /// The first task that has not run: `task` in the plan of forward and backward, and `update_task` in that of the
+    /// update.
     pub task: usize,
     pub update_task: usize,
+    /// Whether each task has run: `done` for forward and backward, and `updated` for the update. A layer that is chosen
+    /// by its name may run before its turn.
+    done: Vec<bool>,
+    updated: Vec<bool>,
     seed: f32,
     /// The update has passed its checks, and is not skipped.
     is_applied: bool,
@@ -66,12 +72,17 @@ pub(crate) struct Cursor<'s, 'f> {
 impl<'s, 'f> Cursor<'s, 'f> {
     /// Starts a step, and runs nothing yet.
     pub fn new(model: &'s mut Model, feed: &Feed<'f>) -> Result<Self> {
-        let (is_alone, fix) =
-            (model.engine.settings().mesh.world.count() == 1, "walk a session that is not `parallel`");
+        let (is_alone, fix) = (
+            model.engine.settings().mesh.world.count() == 1 && model.pipeline.is_none(),
+            "walk a session that is not `parallel`",
+        );
         ensure!(is_alone, Setting, "several ranks cannot take a step one layer at a time: {fix}");
         model.open(feed, PassKind::LayerByLayer)?;
         let (names, task) = (names::distinct(&model.graph().nodes), model.plan().forward.start);
+        let done = vec![false; model.plan().tasks.len()];
         Ok(Self {
+            done,
+            updated: Vec::new(),
             model,
             feed: feed.clone(),
             names,
@@ -87,22 +98,60 @@ impl<'s, 'f> Cursor<'s, 'f> {
     pub fn next_layer(&mut self, is_backward: bool) -> Result<Option<Layer>> {
         let (end, plan) = (self.end(is_backward), self.model.plan());
         // An operator that runs as its definition is several nodes of the plan, which all have its id.
-        let next = first_run(plan.tasks[self.task..end].iter().map(|task| task.node.map(|node| plan.nodes[node].id)));
+        let pending = (self.task..end).filter(|&task| !self.done[task]);
+        let next = first_run(pending.map(|task| (task, plan.tasks[task].node.map(|node| plan.nodes[node].id))), end);
         drop(plan);
-        let Some((node, count)) = next else { return self.run_to(end).map(|()| None) };
-        let node = &self.model.graph().nodes[node];
-        let is_loss = self.model.passes.objective().is_some_and(|loss| node.outputs().any(|value| value == loss.value));
-        let stage = match (is_backward, is_loss) {
+        let Some((node, end)) = next else { return self.run_to(end).map(|()| None) };
+        self.run_to(end).map(|()| Some(self.layer(node, is_backward)))
+    }
+
+    fn layer(&self, node: usize, is_backward: bool) -> Layer {
+        let (outputs, loss) = (|| self.model.graph().nodes[node].outputs(), self.model.passes.objective());
+        let stage = match (is_backward, loss.is_some_and(|loss| outputs().any(|value| value == loss.value))) {
             (true, _) => Stage::Backward,
             (false, true) => Stage::Loss,
             (false, false) => Stage::Forward,
         };
-        let name = self.names[node.id].clone();
-        self.run_to(self.task + count).map(|()| Some(Layer { name, stage }))
+        Layer { name: self.names[node].clone(), stage }
     }
 
-    /// Runs the remaining layers of forward or of backward at once. Each run of tasks first lends them all weights, so to go
-    /// through a whole step layer by layer takes time in the square of their number.
+    /// The node of the layer with this name, or of the only one in the scope of this name.
+    fn named(&self, name: &str) -> Result<usize> {
+        let nodes = self.model.graph().nodes.iter();
+        let mut in_scope = nodes.filter(|node| *node.origin.scope == *name && !node.operator.0.is_view());
+        let only = in_scope.next().filter(|_| in_scope.next().is_none()).map(|node| node.id);
+        match self.names.iter().position(|own| own == name).or(only) {
+            Some(node) => Ok(node),
+            None => bail!(Name, "no layer is named `{name}`: the layers are {}", listed(&self.names)),
+        }
+    }
+
+    /// Runs the forward or the backward of one layer, if all that it needs has run.
+    pub fn run_layer(&mut self, name: &str, is_backward: bool) -> Result<Layer> {
+        let (node, plan) = (self.named(name)?, self.model.plan());
+        let (layer, owner) =
+            (self.layer(node, is_backward), |task: usize| plan.tasks[task].node.map(|own| plan.nodes[own].id));
+        let tasks = if is_backward { plan.backward.clone() } else { plan.forward.clone() };
+        let wanted = Vec::from_iter(tasks.filter(|&task| owner(task) == Some(node)));
+        let (name, pass) = (&layer.name, if is_backward { Stage::Backward } else { Stage::Forward });
+        ensure!(
+            !wanted.iter().any(|&task| self.done[task]),
+            Graph,
+            "the {pass} of `{name}` has run already in this step"
+        );
+        let tasks = match needs::with_prerequisites(&plan, &wanted, &self.done) {
+            Ok(tasks) => tasks,
+            Err(task) => {
+                let other = &self.names[owner(task).expect("it is a layer's")];
+                bail!(Graph, "the {pass} of `{name}` needs that of `{other}`, which has not run: run that layer first")
+            }
+        };
+        drop(plan);
+        runs(tasks).into_iter().try_for_each(|tasks| self.run(tasks)).map(|()| layer)
+    }
+
+    /// Runs the remaining layers of forward or of backward at once. That is faster than one by one: each run of tasks
+    /// first binds all weights, so a whole step taken layer by layer costs time in the square of the number of layers.
     pub fn finish_pass(&mut self, is_backward: bool) -> Result<()> {
         self.run_to(self.end(is_backward))
     }
@@ -124,18 +173,34 @@ impl<'s, 'f> Cursor<'s, 'f> {
         engine.executor.parameters.check_unchanged(&weights.read())?;
         self.is_applied = has_samples && engine.run_update(&mut weights.write(), 0..checks)?;
         self.update_task = if self.is_applied { checks } else { all };
+        self.updated = (0..all).map(|task| task < self.update_task).collect();
         Ok(())
     }
 
-    pub fn update_next_layer(&mut self) -> Result<Option<Layer>> {
+    /// For each task of the update, the node whose weight it changes.
+    fn update_owners(&self) -> Vec<Option<usize>> {
         let (graph, updater) = (self.model.graph(), &self.model.engine.optimizers().updaters[0]);
         let users = names::first_users(graph, &graph.nodes);
-        let tasks = self.update_task..updater.plan.tasks.len();
-        let Some((layer, count)) = first_run(tasks.map(|task| updater.owner(task).and_then(|id| users[id]))) else {
-            return Ok(None);
-        };
-        self.update_to(self.update_task + count)?;
+        let owner = |task| updater.owner(task).filter(|_| task >= updater.first_change).and_then(|id| users[id]);
+        (0..self.updated.len()).map(owner).collect()
+    }
+
+    pub fn update_next_layer(&mut self) -> Result<Option<Layer>> {
+        let (owners, end) = (self.update_owners(), self.updated.len());
+        let pending = (self.update_task..end).filter(|&task| !self.updated[task]);
+        let Some((layer, end)) = first_run(pending.map(|task| (task, owners[task])), end) else { return Ok(None) };
+        self.update(self.update_task..end)?;
         Ok(Some(Layer { name: self.names[layer].clone(), stage: Stage::Update }))
+    }
+
+    /// Updates the weights of one layer.
+    pub fn update_layer(&mut self, name: &str) -> Result<Layer> {
+        let (node, owners) = (self.named(name)?, self.update_owners());
+        let (name, tasks) =
+            (self.names[node].clone(), Vec::from_iter((0..owners.len()).filter(|&task| owners[task] == Some(node))));
+        ensure!(!tasks.is_empty(), Name, "`{name}` has no weight that learns, or another layer has used it first");
+        ensure!(!self.is_applied || !self.updated[tasks[0]], Graph, "`{name}` has been updated already in this step");
+        runs(tasks).into_iter().try_for_each(|tasks| self.update(tasks)).map(|()| Layer { name, stage: Stage::Update })
     }
 
     /// Updates the remaining layers, and ends the step.
@@ -143,7 +208,7 @@ impl<'s, 'f> Cursor<'s, 'f> {
         if !self.model.engine.step.tally.has_samples() {
             return Ok(self.model.engine.pass_over());
         }
-        self.update_to(self.model.engine.optimizers().updaters[0].plan.tasks.len())?;
+        self.update(self.update_task..self.updated.len())?;
         self.model.engine.complete(&mut self.model.engine.weights.store().write(), self.is_applied)
     }
 
@@ -157,49 +222,37 @@ impl<'s, 'f> Cursor<'s, 'f> {
         run(self.model, &self.feed).inspect_err(|_| self.has_failed = true)
     }
 
+    /// Runs the tasks before `end` that have not run.
     fn run_to(&mut self, end: usize) -> Result<()> {
-        let (tasks, seed) = (self.task..end, self.seed);
+        // Even a run of nothing reports an earlier failure.
+        self.guarded(|_, _| Ok(()))?;
+        runs((self.task..end).filter(|&task| !self.done[task])).into_iter().try_for_each(|tasks| self.run(tasks))
+    }
+
+    fn run(&mut self, tasks: Range<usize>) -> Result<()> {
+        let seed = self.seed;
         self.guarded(|model, feed| {
-            model.engine.run(model.passes.current(), tasks, feed, &[bytemuck::bytes_of(&seed)])
+            model.engine.run(model.passes.current(), tasks.clone(), feed, &[bytemuck::bytes_of(&seed)])
         })?;
-        self.task = end;
+        self.done[tasks].fill(true);
+        self.task += self.done[self.task..].iter().take_while(|done| **done).count();
         Ok(())
     }
 
-    fn update_to(&mut self, end: usize) -> Result<()> {
-        let (weights, start) = (self.model.engine.weights.store(), std::mem::replace(&mut self.update_task, end));
-        self.guarded(|model, _| model.engine.run_update(&mut weights.write(), start..end).map(drop))
-    }
-
-    fn find(&self, name: &str) -> Result<ValueId> {
-        let graph = self.model.graph();
-        let sources = graph.sources.iter().map(|source| (&source.name, source.value));
-        let mut named = sources.chain(graph.outputs.iter().map(|(name, value)| (name, *value)));
-        let of_layer = || {
-            graph.nodes.iter().zip(&self.names).find_map(|(node, layer)| {
-                let slot = name.strip_prefix(layer)?;
-                let mut outputs = node.bindings().filter(|(slot, _)| slot.role() == Role::Output);
-                outputs.find(|(own, _)| slot.is_empty() || slot.strip_prefix('.') == Some(own.name()))
-            })
-        };
-        let of_scope = || {
-            let mut nodes = graph.nodes.iter().rev().filter(|node| is_in_scope(&node.origin.scope, name));
-            nodes.find_map(|node| node.outputs().next())
-        };
-        let found = named.find(|(own, _)| *own == name).map(|(_, value)| value);
-        match found.or_else(|| Some(of_layer()?.1)).or_else(of_scope).filter(|_| !name.is_empty()) {
-            Some(value) => Ok(value),
-            None => bail!(
-                Name,
-                "no input, weight, output, layer or scope is named `{name}`: the layers are {}",
-                listed(&self.names)
-            ),
+    /// Runs those of some tasks of the update that have not run.
+    fn update(&mut self, tasks: Range<usize>) -> Result<()> {
+        let weights = self.model.engine.weights.store();
+        for tasks in runs(tasks.filter(|&task| !self.updated[task])) {
+            self.updated[tasks.clone()].fill(true);
+            self.guarded(|model, _| model.engine.run_update(&mut weights.write(), tasks).map(drop))?;
         }
+        self.update_task += self.updated[self.update_task..].iter().take_while(|done| **done).count();
+        self.guarded(|_, _| Ok(()))
     }
 
     /// The value of this name, or its gradient.
     pub fn read(&self, name: &str, is_gradient: bool) -> Result<Array> {
-        self.read_value(self.find(name)?, name, is_gradient)
+        self.read_value(names::find_value(self.model.graph(), &self.names, name)?, name, is_gradient)
     }
 
     /// A value of the graph, or its gradient. `name` is for the errors.
@@ -217,7 +270,12 @@ impl<'s, 'f> Cursor<'s, 'f> {
         };
         let what = if is_gradient { "the gradient of " } else { "" };
         let is_state = graph.source_of(value).is_some() && !is_gradient;
-        ensure!(is_state || *whole_at <= self.task, Graph, "{what}`{name}` is not complete yet: run more layers first");
+        let is_pending = |task: usize| !self.done[task] && needs::writes(&plan.tasks[task], *region);
+        ensure!(
+            is_state || !(self.task..*whole_at).any(is_pending),
+            Graph,
+            "{what}`{name}` is not complete yet: run more layers first"
+        );
         let (mut values, dense) = (vec![0f32; layout.count()], Layout::row_major(&layout.sizes));
         let transfer = Transfer::new(
             &layout.sizes,
@@ -256,8 +314,15 @@ impl<'s, 'f> Cursor<'s, 'f> {
     }
 }
 
-/// The first layer among the `layers` of some tasks, and how many tasks there are before another layer's.
-fn first_run(layers: impl Iterator<Item = Option<usize>> + Clone) -> Option<(usize, usize)> {
-    let first = layers.clone().flatten().next()?;
-    Some((first, layers.take_while(|layer| layer.is_none_or(|layer| layer == first)).count()))
+/// The first layer among `tasks`, each of which comes with its layer, and where that layer's tasks end: at the first
+/// task of another layer, or else at `end`.
+fn first_run(mut tasks: impl Iterator<Item = (usize, Option<usize>)>, end: usize) -> Option<(usize, usize)> {
+    let first = tasks.find_map(|(_, layer)| layer)?;
+    Some((first, tasks.find(|(_, layer)| layer.is_some_and(|layer| layer != first)).map_or(end, |(task, _)| task)))
+}
+
+/// Groups ascending task numbers into ranges of consecutive ones.
+fn runs(tasks: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    let tasks = Vec::from_iter(tasks);
+    tasks.chunk_by(|one, next| one + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect()
 }

@@ -29,7 +29,7 @@ pub struct MemoryReport {
     /// The largest sum of tensors that are live together. No arena can be smaller.
     pub lower_bound: usize,
     /// All that a step needs beyond weights and optimizer state: the arena, the gradients, the device's buffers,
-    /// folded constants and the working copies of states.
+    /// folded constants and the working copies of states; and in a pipeline, the other micro-batches that the stage holds.
     pub transient: usize,
     /// About what the host needs to hold the plans, the graph of the update and this report.
     pub bookkeeping: usize,
@@ -59,16 +59,17 @@ pub struct PlannedTensor {
 }
 
 impl MemoryReport {
-    /// The model's current plan must be its largest.
+    /// The report of `model`, whose current plan must be its largest.
     pub(crate) fn of(model: &Model) -> Self {
-        let (by_device, optimizers) = (model.bytes_by_device(), &model.engine.optimizers);
+        let (by_device, pipeline_bytes, optimizers) =
+            (model.bytes_by_device(), model.pipeline_bytes(), &model.engine.optimizers);
         let (graph, plan) = (model.graph(), &*model.plan());
         let stored = graph.sources.iter().filter(|source| source.is_stored());
         let weights: usize = stored.map(|source| graph.held_type(source).bytes()).sum();
         let optimizer_state: usize = optimizers.iter().flat_map(|own| own.state_bytes()).map(|(bytes, _)| bytes).sum();
         let scratch: usize = (0..plan.footprints.len()).map(|device| scratch_at_peak(plan, device)).sum();
         let packed_weights = plan.kept.iter().map(|kept| kept.bytes).sum();
-        let transient = plan.bytes() + model.fixed_bytes();
+        let transient = plan.bytes() + model.fixed_bytes() + pipeline_bytes;
         let lower_bound: usize = plan.footprints.iter().map(|footprint| footprint.lower_bound).sum();
         let mut tensors =
             Vec::from_iter(plan.buffers.iter().filter(|buffer| buffer.bytes > 0).map(|buffer| PlannedTensor {

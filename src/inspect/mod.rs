@@ -2,6 +2,7 @@
 
 mod cursor;
 mod memory;
+mod needs;
 mod profile;
 mod timing;
 

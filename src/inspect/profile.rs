@@ -36,6 +36,8 @@ pub struct LayerCost {
     pub backward: Option<Cost>,
     /// The update of the weights that it is the first to use.
     pub update: Option<Cost>,
+    /// On a GPU, the kernels and libraries that its forward and backward run, each once. A measured profile has them.
+    pub methods: Vec<&'static str>,
 }
 
 /// What some tasks cost.
@@ -72,7 +74,7 @@ impl LayerCost {
 }
 
 impl Profile {
-    /// From the `times` of the model's current plan and of its updaters' plans.
+    /// Builds the profile from the `times` of the model's current plan and of its updaters' plans.
     pub(crate) fn of(model: &Model) -> Self {
         let (graph, plan) = (model.graph(), &*model.plan());
         let (users, rest) = (names::first_users(graph, &plan.nodes), plan.nodes.len());
@@ -93,7 +95,8 @@ impl Profile {
 
         let names = names::distinct(&plan.nodes).into_iter().chain(["(step)".to_owned()]);
         let inits = plan.init_times.iter().copied().chain([None]);
-        let empty = |(name, init)| LayerCost { name, init, forward: None, backward: None, update: None };
+        let empty =
+            |(name, init)| LayerCost { name, init, forward: None, backward: None, update: None, methods: Vec::new() };
         let mut layers = Vec::from_iter(names.zip(inits).map(empty));
         for &(layer, stage, _, cost) in &tasks {
             let LayerCost { forward, backward, update, .. } = &mut layers[layer];
@@ -103,6 +106,12 @@ impl Profile {
                 _ => forward,
             };
             *sum = Cost::sum(sum.iter().copied().chain([cost]));
+        }
+        for (task, launches) in plan.tasks.iter().zip(&plan.launches) {
+            let methods = &mut layers[task.node.unwrap_or(rest)].methods;
+            for launch in launches {
+                methods.extend((!methods.contains(&launch.method)).then_some(launch.method));
+            }
         }
         Self {
             layers,
@@ -149,6 +158,7 @@ impl fmt::Display for Profile {
             forward: all(|layer| layer.forward),
             backward: all(|layer| layer.backward),
             update: all(|layer| layer.update),
+            methods: Vec::new(),
         };
         let heads = ["init ms", "forward", "backward", "update", "share", "GFLOP/s", "MiB"];
         writeln!(f, "{}  layer", heads.map(|head| format!("{head:>9}")).concat())?;
@@ -161,7 +171,9 @@ impl fmt::Display for Profile {
             let rate =
                 (flops > 0 && !time.is_zero()).then(|| format!("{:.1}", flops as f64 / time.as_secs_f64() / 1e9));
             write!(f, "{:>8.1}%{:>9}", 100.0 * time.as_secs_f64() / step, rate.as_deref().unwrap_or("-"))?;
-            writeln!(f, "{:>9.2}  {}", bytes as f64 / f64::from(1 << 20), layer.name.escape_debug())?;
+            let methods =
+                if layer.methods.is_empty() { String::new() } else { format!("  [{}]", layer.methods.join(", ")) };
+            writeln!(f, "{:>9.2}  {}{methods}", bytes as f64 / f64::from(1 << 20), layer.name.escape_debug())?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Times the tasks of real steps that leave no trace.
+//! Times the tasks of real steps. The steps run on copies, so they leave the session unchanged.
 
 use std::time::Duration;
 
@@ -36,11 +36,12 @@ impl Iterations {
 /// Times steps on copies of the weights and of the optimizers' state.
 pub(crate) fn profile(model: &mut Model, feed: &Feed<'_>, iterations: Iterations) -> Result<Profile> {
     ensure!(iterations.measured > 0, Setting, "`Iterations::new(0)` measures nothing: give at least 1");
+    ensure!(model.pipeline.is_none(), Setting, "a pipeline cannot be profiled: ask `CostModel::price` for its layers");
     model.allocate()?;
     model.engine.recover()?;
     let (engine, beside) = (&model.engine, model.engine.device().unlimited());
     let mut weights = engine.weights.snapshot(&beside)?;
-    // A step takes as long on weights that nobody has decided.
+    // The copies count as settled, so that weights which were never loaded or trained can be timed too.
     weights.write().entries.iter_mut().for_each(|entry| entry.provenance = Provenance::Settled);
     let states = engine.executor.parameters.iter().map(|parameter| parameter.state.duplicate(&beside));
     let (mut states, mut counts, mut watch) = (states.collect::<Result<Vec<_>>>()?, engine.counts, Watch::Time);
@@ -87,10 +88,11 @@ fn measure(model: &mut Model, feed: &Feed<'_>, iterations: Iterations) -> Result
     let mut tasks = 0..;
     each_plan(model, |plan| plan.times.iter_mut().zip(&mut tasks).for_each(|(time, task)| *time = at(&times, task)));
     model.plan().init_times.iter_mut().enumerate().for_each(|(node, time)| *time = time.map(|_| at(&inits, node)));
+    model.engine.device().accelerator().iter().try_for_each(|own| own.list_launches(&mut model.plan()))?;
     Ok(Profile::of(model))
 }
 
-/// Zero for none.
+/// The median of `times`, or zero if there are none.
 pub(crate) fn median(mut times: Vec<Duration>) -> Duration {
     times.sort_unstable();
     times.get(times.len() / 2).copied().unwrap_or_default()

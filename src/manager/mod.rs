@@ -19,22 +19,30 @@
 mod network;
 mod request;
 mod run;
+mod uploaded;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 pub use network::Network;
-use network::Served;
+use network::ServedNetwork;
 pub use request::{Priority, Request, Response};
 pub use run::{Run, RunId};
+pub use uploaded::Uploaded;
 
+use crate::device::Buffer;
 use crate::device::promise::Promise;
 use crate::device::queue::{Ticket, Turn, WhenFull};
 use crate::engine::allocation;
 use crate::engine::feed::DataFor;
 use crate::error::{bail, ensure, listed, lock};
-use crate::{Device, Error, ErrorKind, Input, Result, Weights};
+use crate::graph::keys::Key;
+use crate::session::options::Options;
+use crate::task::span::Span;
+use crate::{Device, Element, Error, ErrorKind, Input, Result, Weights};
 
 /// Holds networks on one device, and runs requests for them one at a time, in the order of their priority.
 ///
@@ -49,7 +57,7 @@ pub struct DeviceManager {
 
 #[derive(Default)]
 struct State {
-    networks: BTreeMap<String, Arc<Served>>,
+    networks: BTreeMap<String, Arc<ServedNetwork>>,
     /// The requests that have been accepted and have no result yet.
     open: BTreeMap<Ticket, Open>,
     is_stopped: bool,
@@ -57,7 +65,7 @@ struct State {
 
 #[derive(Clone)]
 struct Open {
-    network: Arc<Served>,
+    network: Arc<ServedNetwork>,
     result: Arc<Promise<Result<Response>>>,
 }
 
@@ -110,11 +118,13 @@ impl DeviceManager {
         let _adding = lock(&self.adding);
         self.check_names(&names)?;
         let purpose = format!("the network{} {}", if names.len() == 1 { "" } else { "s" }, listed(&names));
-        Error::catching(|| allocation::allocate(&mut models, &purpose))?;
+        Error::catching(|| Options::allocate(networks.iter().map(|own| &*own.0), &mut models, &purpose))?;
         networks.iter().zip(&models).try_for_each(|(network, model)| network.0.fill(model))?;
-        self.gauge("slotgrad_networks").increment(names.len() as f64);
-        let served =
-            names.into_iter().zip(models).map(|(name, model)| (name.clone(), Arc::new(Served::new(name, model))));
+        self.count_networks(names.len().cast_signed());
+        let served = names
+            .into_iter()
+            .zip(models)
+            .map(|(name, model)| (name.clone(), Arc::new(ServedNetwork::new(name, model))));
         lock(&self.state).networks.extend(served);
         Ok(())
     }
@@ -122,8 +132,37 @@ impl DeviceManager {
     /// Keeps `data` on the device as the value of `input` in every later run of a network whose request does not give
     /// it. Uploading again replaces it.
     pub fn upload<E, T: DataFor<E>>(&self, name: &str, input: Input<E>, data: &[T]) -> Result<()> {
+        let buffer = || self.device.upload(T::to_bytes(data), format_args!("an input of `{name}`")).map(Arc::new);
+        self.bind_buffer(name, input.0, T::to_bytes(data).into(), buffer)
+    }
+
+    /// Puts `data` on the device once, to be the input of several networks: see [`bind`](Self::bind).
+    pub fn upload_tensor<E: Element>(&self, data: &[E]) -> Result<Uploaded<E>> {
+        self.device
+            .upload(E::to_bytes(data), "an uploaded tensor")
+            .map(|buffer| Uploaded(Arc::new(buffer), PhantomData))
+    }
+
+    /// [`upload`](Self::upload) for a tensor that is on the device already. Nothing is copied.
+    pub fn bind<E>(&self, name: &str, input: Input<E>, tensor: &Uploaded<E>) -> Result<()> {
+        let (device, fix) = (self.device.name(), "upload it with this manager");
+        ensure!(
+            tensor.0.is_on(&self.device),
+            Device,
+            "the tensor lies in memory that the device `{device}` cannot reach: {fix}"
+        );
+        self.bind_buffer(name, input.0, (&*tensor.0).into(), || Ok(tensor.0.clone()))
+    }
+
+    fn bind_buffer(
+        &self,
+        name: &str,
+        input: Key,
+        data: Span<'_>,
+        buffer: impl FnOnce() -> Result<Arc<Buffer>>,
+    ) -> Result<()> {
         let network = self.find(&lock(&self.state), name)?;
-        network.upload(&self.device, input, data).unwrap_or_else(|| Err(self.unknown(&lock(&self.state), name)))
+        network.bind(input, data, buffer).unwrap_or_else(|| Err(self.unknown(&lock(&self.state), name)))
     }
 
     /// The weights of a network: to [`copy_from`](Weights::copy_from) others, or to take a [`snapshot`](Weights::snapshot).
@@ -204,21 +243,21 @@ impl DeviceManager {
         state.is_stopped = true;
         let (open, networks) = (Vec::from_iter(state.open.clone()), std::mem::take(&mut state.networks));
         drop((adding, state));
-        // From the back, so that none gets its turn because those before it are gone.
+        // Cancel from the back of the queue, so that no request starts merely because those before it are gone.
         for (ticket, _) in open.iter().rev().filter(|_| queued == Queued::Cancel) {
             self.device.queue().cancel(*ticket);
         }
         self.retire(&open, networks.into_values());
     }
 
-    fn retire(&self, open: &[(Ticket, Open)], networks: impl IntoIterator<Item = Arc<Served>>) {
+    fn retire(&self, open: &[(Ticket, Open)], networks: impl IntoIterator<Item = Arc<ServedNetwork>>) {
         for (ticket, Open { result, .. }) in open {
             self.device.queue().help(*ticket);
             result.wait();
         }
         for network in networks {
             network.unload();
-            self.gauge("slotgrad_networks").decrement(1);
+            self.count_networks(-1);
         }
     }
 
@@ -243,7 +282,7 @@ impl DeviceManager {
         Ok(())
     }
 
-    fn find(&self, state: &State, name: &str) -> Result<Arc<Served>> {
+    fn find(&self, state: &State, name: &str) -> Result<Arc<ServedNetwork>> {
         self.check_running(state)?;
         state.networks.get(name).cloned().ok_or_else(|| self.unknown(state, name))
     }
@@ -254,6 +293,13 @@ impl DeviceManager {
             ErrorKind::UnknownNetwork,
             format!("there is no network `{name}` on the device `{device}`: it has {known}"),
         )
+    }
+
+    /// A device is in use while any of its managers has a network.
+    fn count_networks(&self, change: isize) {
+        let before = self.device.networks().fetch_add(change, Ordering::Relaxed);
+        self.gauge("slotgrad_networks").increment(change as f64);
+        ::metrics::gauge!("slotgrad_devices_in_use").increment(((before + change).signum() - before.signum()) as f64);
     }
 
     fn gauge(&self, name: &'static str) -> ::metrics::Gauge {

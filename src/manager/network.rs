@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::{Request, Response, RunId};
 use crate::device::Buffer;
-use crate::engine::feed::DataFor;
 use crate::engine::{Conversation, Model};
 use crate::error::{bail, ensure, lock};
 use crate::graph::keys::Key;
@@ -14,7 +13,8 @@ use crate::plan::Placement;
 use crate::session::options::{ALONE, Options};
 use crate::session::phase::{Inference, Training};
 use crate::session::{Report, SessionBuilder};
-use crate::{Device, Error, Feed, Input, Result, Weights};
+use crate::task::span::Span;
+use crate::{Device, Error, Feed, Result, Weights};
 
 /// What a [`DeviceManager`](super::DeviceManager) can add: the builder of an inference or a training session, whatever
 /// device it names. Each run of an inference network starts from the same states, unless it belongs to a
@@ -53,7 +53,8 @@ impl fmt::Debug for Network {
     }
 }
 
-pub(super) struct Served {
+/// A network that the manager has under a name.
+pub(super) struct ServedNetwork {
     pub name: String,
     /// `None` once it has been evicted.
     loaded: Mutex<Option<Loaded>>,
@@ -61,11 +62,11 @@ pub(super) struct Served {
 
 struct Loaded {
     model: Box<Model>,
-    uploads: Vec<(Key, Buffer)>,
+    uploads: Vec<(Key, Arc<Buffer>)>,
     conversations: HashMap<u64, Conversation>,
 }
 
-impl Served {
+impl ServedNetwork {
     pub fn new(name: String, model: Box<Model>) -> Self {
         Self { name, loaded: Mutex::new(Some(Loaded { model, uploads: Vec::new(), conversations: HashMap::new() })) }
     }
@@ -79,18 +80,19 @@ impl Served {
         lock(&self.loaded).as_ref().map(|loaded| loaded.model.engine.weights.clone())
     }
 
-    /// `None` if it has just been evicted.
-    pub fn upload<E, T: DataFor<E>>(&self, device: &Device, input: Input<E>, data: &[T]) -> Option<Result<()>> {
+    /// Makes `buffer`, which holds `data`, the value of `input` in later runs. `None` if the network has just been
+    /// evicted.
+    pub fn bind(&self, input: Key, data: Span<'_>, buffer: impl FnOnce() -> Result<Arc<Buffer>>) -> Option<Result<()>> {
         lock(&self.loaded).as_mut().map(|Loaded { model, uploads, .. }| {
-            let graph = model.graph();
-            let source = &graph.sources[input.0.within(graph, "input")?];
+            let (graph, mut feed) = (model.graph(), Feed::new());
+            feed.entries.push((input, data));
             // With two variable axes, only a request can say whether the length fits.
-            if source.variables().count() < 2 {
-                Feed::new().with(input, data).resolve(graph, &mut Vec::new(), &mut Vec::new())?;
+            if graph.sources[input.within(graph, "input")?].variables().count() < 2 {
+                feed.resolve(graph, &mut Vec::new(), &mut Vec::new())?;
             }
-            let buffer = device.upload(T::to_bytes(data), format_args!("the input `{}`", source.name))?;
-            uploads.retain(|(key, _)| *key != input.0);
-            uploads.push((input.0, buffer));
+            let buffer = buffer()?;
+            uploads.retain(|(key, _)| *key != input);
+            uploads.push((input, buffer));
             Ok(())
         })
     }
@@ -107,7 +109,7 @@ impl Served {
         let mut feed = request.feed();
         for (key, buffer) in uploads.iter() {
             if feed.entries.iter().all(|(given, _)| given != key) {
-                feed.entries.push((*key, buffer.into()));
+                feed.entries.push((*key, (&**buffer).into()));
             }
         }
         let outputs =
@@ -143,7 +145,7 @@ impl Served {
         let response = Response::copied(id, model, &outputs)?;
         model.backward(&feed)?;
         let report = model.engine.update()?;
-        // The request's one result must be its own.
+        // Wait for the update, so that an error in it goes to this request and not to a later one.
         report.wait().map(|_| Response { report: Some(Report(report)), ..response })
     }
 }

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use super::RunId;
 use crate::engine::Model;
 use crate::engine::feed::DataFor;
+use crate::engine::feed::StatedAxis;
 use crate::error::bail;
 use crate::graph::Literal;
 use crate::graph::keys::Key;
@@ -19,7 +20,7 @@ use crate::{Axis, Element, Feed, Graph, Input, Output, Result};
 pub enum Priority {
     /// Only when nothing else waits.
     Low = -1,
-    /// That of traced steps too.
+    /// The usual priority, which traced steps have too.
     #[default]
     Normal = 0,
     /// Before all others that wait.
@@ -31,7 +32,7 @@ pub enum Priority {
 #[must_use]
 pub struct Request {
     inputs: Vec<(Key, Box<dyn Data>)>,
-    sizes: Vec<(&'static str, usize)>,
+    sizes: Vec<(StatedAxis, usize)>,
     pub(super) outputs: Vec<Key>,
     priority: Priority,
     pub(super) trains: bool,
@@ -62,7 +63,13 @@ impl Request {
 
     /// See [`Feed::size`].
     pub fn size<A: Axis>(mut self, _axis: A, size: usize) -> Self {
-        self.sizes.push((A::NAME, size));
+        self.sizes.push((StatedAxis::Named(A::NAME), size));
+        self
+    }
+
+    /// See [`Feed::sizes`].
+    pub fn sizes<E>(mut self, input: Input<E>, sizes: &[usize]) -> Self {
+        self.sizes.extend(StatedAxis::all_of(input.0, sizes));
         self
     }
 

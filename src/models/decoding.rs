@@ -60,7 +60,7 @@ pub(super) struct Rows<T> {
 
 /// How many texts a session has, how many tokens of each its cache holds, and the length of their sources.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Room {
+pub(super) struct Capacity {
     pub texts: usize,
     pub tokens: usize,
     pub source: usize,
@@ -69,7 +69,7 @@ pub(super) struct Room {
 /// The decoder with a cache.
 pub(super) struct Cached {
     pub session: Session<Inference>,
-    pub room: Room,
+    pub room: Capacity,
     tokens: (Input<i64>, Input<bool>),
     memory: Option<(Input, Input<bool>)>,
     logits: Output<(Batch, Vocab)>,
@@ -89,7 +89,7 @@ impl Model {
     }
 
     #[track_caller]
-    pub fn cached(&self, room: Room) -> Result<Cached> {
+    pub fn cached(&self, room: Capacity) -> Result<Cached> {
         let (g, batch) = (GraphBuilder::new(), Batch.of(room.texts));
         let sizes = (batch, Seq.up_to(CHUNK.min(room.tokens)));
         let ((tokens, x), (is_token, mask)) = (g.index_input("tokens", sizes), g.mask_input("is_token", sizes));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::decoding::{Cached, Model, Network, Room, Rows};
+use super::decoding::{Cached, Capacity, Model, Network, Rows};
 use super::{Decoder, Sampler};
 use crate::error::ensure;
 use crate::session::phase::Kind;
@@ -71,7 +71,7 @@ impl Generator {
         let mut generator =
             Self { model, caches: Vec::new(), capacity, slides: false, sampler: Sampler::new(), ends: Vec::new() };
         // A decoder that does not fit the session is found here, and not at the first text.
-        generator.cache_for(Room { texts: 1, tokens: 1, source: 1 }).map(|_| generator)
+        generator.cache_for(Capacity { texts: 1, tokens: 1, source: 1 }).map(|_| generator)
     }
 
     /// The most tokens that the cache may hold of each text, prompt included, if that is fewer than it would.
@@ -155,7 +155,7 @@ impl Generator {
             first = length - if run.held.is_empty() { capacity } else { capacity.div_ceil(2) };
         }
         if run.held.is_empty() || run.held.start != first || length - first > self.caches[run.cache].room.tokens {
-            let room = Room {
+            let room = Capacity {
                 texts: run.texts.len(),
                 tokens: length - first,
                 source: run.memory.mask.len() / run.texts.len(),
@@ -179,12 +179,12 @@ impl Generator {
 
     /// The position of a cache with at least this room, which is built if no text has needed it yet.
     #[track_caller]
-    fn cache_for(&mut self, needed: Room) -> Result<usize> {
+    fn cache_for(&mut self, needed: Capacity) -> Result<usize> {
         ensure!(self.capacity > 0, Setting, "a generator must remember at least one token");
         let source = if matches!(self.model.network, Network::Translator(_)) { needed.source } else { 0 };
         let room =
-            Room { tokens: needed.tokens.max(LEAST_ROOM).next_power_of_two().min(self.capacity), source, ..needed };
-        self.caches.retain(|cache| Room { tokens: room.tokens, ..cache.room } == room);
+            Capacity { tokens: needed.tokens.max(LEAST_ROOM).next_power_of_two().min(self.capacity), source, ..needed };
+        self.caches.retain(|cache| Capacity { tokens: room.tokens, ..cache.room } == room);
         if let Some(position) = self.caches.iter().position(|cache| cache.room == room) {
             return Ok(position);
         }

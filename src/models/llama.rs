@@ -2,7 +2,7 @@
 
 use super::axes::{Batch, Embed, Feature, Seq, Vocab};
 use super::heads::{Depth, Heads, cut};
-use super::rotary::{Rotary, Turns};
+use super::rotary::{Rotary, Rotations};
 use super::settings::{Function, Settings};
 use super::text::look_up;
 use super::{Decoder, Stream, Text, Tokens};
@@ -123,7 +123,7 @@ impl Llama {
         (self.normalised("norm", x), words)
     }
 
-    fn attention<'g>(&self, x: Stream<'g>, heads: Heads<'g>, turns: Turns<'g>) -> Stream<'g> {
+    fn attention<'g>(&self, x: Stream<'g>, heads: Heads<'g>, turns: Rotations<'g>) -> Stream<'g> {
         let project = |name: &str, count: usize| {
             cut(
                 x.linear(format!("{name}_proj"), dense(Embed.of(count.saturating_mul(self.depth)), self.biases[0])),

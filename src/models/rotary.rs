@@ -4,9 +4,10 @@ use std::f64::consts::TAU;
 
 use super::Stream;
 use super::axes::{Batch, Seq};
-use super::heads::{Cut, Depth, Heads};
+use super::heads::{Cut, Depth, Head, Heads};
 use super::settings::Settings;
 use crate::error::{bail, ensure};
+use crate::ops::rotary::Rotate;
 use crate::{Result, Tensor};
 
 /// Each pair of a head's features is turned by its frequency times the token's position.
@@ -36,7 +37,7 @@ enum Scaling {
 
 /// The cosine and the sine of each pair's angle.
 #[derive(Clone, Copy)]
-pub(super) struct Turns<'g>([Tensor<'g, (Batch, Seq, Depth)>; 2]);
+pub(super) struct Rotations<'g>([Tensor<'g, (Batch, Seq, Depth)>; 2]);
 
 impl Rotary {
     pub fn new(base: f64) -> Self {
@@ -112,7 +113,7 @@ impl Rotary {
     }
 
     /// The angles of the tokens of `x`, for heads with `depth` features.
-    pub fn turns<'g>(&self, x: Stream<'g>, heads: Heads<'g>, depth: usize) -> Turns<'g> {
+    pub fn turns<'g>(&self, x: Stream<'g>, heads: Heads<'g>, depth: usize) -> Rotations<'g> {
         let (g, pairs) = (x.graph(), depth / 2);
         let by_pair = |value: &dyn Fn(usize) -> f64| {
             g.constant((Depth.of(pairs),), &Vec::from_iter((0..pairs).map(|pair| value(pair) as f32)))
@@ -135,18 +136,18 @@ impl Rotary {
             // All rows then have the same angles.
             let one = (sizes.1, sizes.2);
             let angles = g.arange(sizes.1).to_f32().broadcast(one) * frequencies.broadcast(one);
-            return Turns([angles.cos(), angles.sin()].map(|values| values.broadcast(sizes)));
+            return Rotations([angles.cos(), angles.sin()].map(|values| values.broadcast(sizes)));
         };
         let angles = positions.to_f32().broadcast(sizes) * frequencies.broadcast(sizes);
-        Turns([angles.cos(), angles.sin()])
+        Rotations([angles.cos(), angles.sin()])
     }
 }
 
-impl<'g> Turns<'g> {
+impl<'g> Rotations<'g> {
     /// Turns each feature of the first half of a head with the one of the second half that has the same place.
     pub fn turn(self, x: Cut<'g>) -> Cut<'g> {
-        let [first, second] = x.split(Depth, [x.size(Depth) / 2; 2]);
-        let [cos, sin] = self.0.map(|values| values.broadcast_like(first));
-        (first * cos - second * sin).concat(Depth, [second * cos + first * sin])
+        let halved = (x.dim(Batch), x.dim(Head), x.dim(Seq), self.0[0].dim(Depth));
+        let [cos, sin] = self.0.map(|values| values.broadcast(halved));
+        Rotate.call(x.graph()).x(x).cosines(cos).sines(sin).finish()
     }
 }

@@ -4,11 +4,12 @@ use std::marker::PhantomData;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use paste::paste;
-use slotgrad_kernels::binary::{Binary, Integer};
+use slotgrad_kernels::binary::{self, Binary};
 
 use super::PowScalar;
+use super::fold::Merge;
 use super::support::*;
-use super::syntax::FloatOperand;
+use super::syntax::{FloatOperand, TensorOrNumber};
 use crate::task::Member;
 
 builtin!(Add, Sub, Mul, Div, Maximum, Minimum, Pow);
@@ -21,11 +22,12 @@ fn kept<T: bytemuck::Pod>(operand: Option<&[T]>) -> Option<&[f32]> {
     operand.map(cast_slice)
 }
 
-/// Declares an operator and its kernels, given the flags of its inputs, those that backward reads, and their gradients.
+/// Declares an operator and its kernels, given the flags of its inputs, those that backward reads, and those whose
+/// gradients it writes.
 macro_rules! function {
     (
         $(#[$documentation:meta])* $operator:ident $name:literal $($meaning:ident)?, $kind:ident, a($($a:tt)*), b($($b:tt)*),
-        integers: $integers:expr, reads: [$($left:ident, $right:ident)?], |$t:ident| [$da:expr, $db:expr]
+        integers: $integers:expr, reads: [$($left:ident, $right:ident)?], writes: [$($first:ident)?, $($second:ident)?]
     ) => { paste! {
         $(#[$documentation])*
         #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -51,7 +53,7 @@ macro_rules! function {
             }
 
             fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
-                let integers: Option<Integer> = $integers.filter(|_| t.y.element().is_integer());
+                let integers: Option<binary::Integer> = $integers.filter(|_| t.y.element().is_integer());
                 let (a, b, y) = (t.a.read(), t.b.read(), t.y.overwrite());
                 match integers {
                     Some(function) => function.forward(cpu.engine(), a.map(cast_slice), cast_slice(b), cast_slice_mut(y)),
@@ -63,60 +65,82 @@ macro_rules! function {
 
         impl BackwardKernel for BinaryKernel<$operator> {
             #[allow(unused_mut)]
-            fn backward(&mut self, mut $t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
                 let [a, b] = [&[][..]; 2];
-                $(let [a, b] = [kept($t.$left.read().into()).unwrap_or(a), kept($t.$right.read().into()).unwrap_or(b)];)?
-                Binary::$operator.backward(cpu.engine(), a, b, $t.y.grad(), $da, $db);
+                $(let [a, b] = [kept(t.$left.read().into()).unwrap_or(a), kept(t.$right.read().into()).unwrap_or(b)];)?
+                Binary::$operator.backward(cpu.engine(), a, b, t.y.grad(), None$(.or(t.$first.grad_target()))?, None$(.or(t.$second.grad_target()))?);
                 Ok(())
             }
         }
 
         cuda_kernel!([$operator] {
-            init(_, s, _) -> usize { let count = s.y.count(); share_order([s.a, s.b, s.y]); count }
-            forward(&count, t, cuda) {
-                let (code, is_float, a, b, y) = (Binary::$operator as u32, t.y.element().is_float(), t.a.read(), t.b.read(), t.y.overwrite());
+            init(_, s, _) -> (Map, usize) {
+                let count = s.y.count();
+                as_stored([s.a, s.b, s.y]);
+                share_order([s.a, s.b, s.y]);
+                (Map::binary(Binary::$operator, count), count)
+            }
+            forward((map, count), t, cuda) {
+                let (is_float, y) = (t.y.element().is_float(), t.y.out());
+                let (a, b) = (t.a.floats().or(y), t.b.floats());
                 match is_float {
-                    true => launch!(cuda, ELEMENTWISE.binary_forward, cuda.quads(count); code, a, b, y, count),
-                    false => launch!(cuda, ELEMENTWISE.binary_integers, cuda.grid(count); code, a, b, y, count),
+                    true => map.forward(cuda, &[a, b], y),
+                    false => launch!(cuda, ELEMENTWISE.binary_integers, cuda.grid(*count); Binary::$operator as u32, a.at(), b.at(), y.at(), *count),
                 }
             }
-            backward(&count, $t, cuda) {
-                let ([a, b], [da, db]) = ([0u64 $(+ $t.$left.read().at())?, 0u64 $(+ $t.$right.read().at())?], [$da, $db].map(|own: Option<crate::cuda::Target>| Out::from(own)));
-                if !da.is_wanted() && !db.is_wanted() {
-                    return Ok(());
+            backward((map, _), t, cuda) {
+                let targets = [None$(.or(Some(t.$first.grad_out())))?, None$(.or(Some(t.$second.grad_out())))?].map(Option::unwrap_or_default);
+                map.backward(cuda, &[$(t.$left.floats(), t.$right.floats())?], t.y.grad_floats(), &targets)
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(_, s, _) -> Map {
+                share_order([s.a, s.b, s.y]);
+                Map::binary(Binary::$operator)
+            }
+            forward(map, t, wgpu) {
+                let y = t.y.out();
+                let (a, b, integers): (_, _, Option<binary::Integer>) = (t.a.values().or(y), t.b.values(), $integers);
+                match integers.filter(|_| !y.element.is_float()) {
+                    Some(function) => of_two(wgpu, integer_formula(function), [a, b, y]),
+                    None => map.forward(wgpu, &[a, b], y),
                 }
-                launch!(cuda, ELEMENTWISE.binary_backward, cuda.quads(count); Binary::$operator as u32, a, b, $t.y.grad(), da, db, count)
+            }
+            backward(map, t, wgpu) {
+                let targets = [Bound::NONE$(.or(t.$first.grad_out()))?, Bound::NONE$(.or(t.$second.grad_out()))?];
+                map.backward(wgpu, &[$(t.$left.values(), t.$right.values())?], t.y.seeds(), &targets)
             }
         });
     }};
     ($(#[$documentation:meta])* $operator:ident $name:literal $meaning:ident) => {
         function! {
             $(#[$documentation])* $operator $name $meaning, Float, a(saved), b(saved), integers: None,
-            reads: [a, b], |t| [t.a.grad_target(), t.b.grad_target()]
+            reads: [a, b], writes: [a, b]
         }
     };
 }
 
 function! {
     /// `a + b`. Integers wrap around.
-    Add "add", Number, a(passes_grad), b(passes_grad), integers: Some(Integer::Add), reads: [], |t| [None, None]
+    Add "add", Number, a(passes_grad), b(passes_grad), integers: Some(binary::Integer::Add), reads: [], writes: [,]
 }
 
 function! {
     /// `a - b`. Integers wrap around.
-    Sub "sub", Number, a(passes_grad), b(), integers: Some(Integer::Sub), reads: [], |t| [None, t.b.grad_target()]
+    Sub "sub", Number, a(passes_grad), b(), integers: Some(binary::Integer::Sub), reads: [], writes: [, b]
 }
 
 function! {
     /// `a * b`. Integers wrap around.
-    Mul "mul", Number, a(saved(for = b)), b(saved(for = a)), integers: Some(Integer::Mul),
-    reads: [a, b], |t| [t.a.grad_target(), t.b.grad_target()]
+    Mul "mul", Number, a(saved(for = b)), b(saved(for = a)), integers: Some(binary::Integer::Mul),
+    reads: [a, b], writes: [a, b]
 }
 
 function! {
     /// `a / b`
     Div "div" derived, Float, a(saved(for = b)), b(saved), integers: None,
-    reads: [a, b], |t| [t.a.grad_target(), t.b.grad_target()]
+    reads: [a, b], writes: [a, b]
 }
 
 impl Derive for Div {
@@ -199,7 +223,7 @@ macro_rules! rules {
 rules!(Add: Sum, Sub: Sum, Mul: Product, Div: Quotient, Maximum: Unknown, Minimum: Unknown, Pow: Unknown);
 
 macro_rules! methods {
-    ($($(#[$documentation:meta])* $operator:ident $(or $twin:ident)? => $expected:literal;)*) => { paste! {
+    ($($(#[$documentation:meta])* $operator:ident($operand:ident) $(or $twin:ident)? $(, integers: $merge:ident)? => $expected:literal;)*) => { paste! {
         impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {$(
             $(#[$documentation])*
             /// `other` is a tensor with the same axes, or a number.
@@ -214,10 +238,14 @@ macro_rules! methods {
             /// # Result::<()>::Ok(())
             /// ```
             #[track_caller]
-            pub fn [<$operator:lower>](self, other: impl FloatOperand<'g, S, E>) -> Self {
+            pub fn [<$operator:lower>](self, other: impl $operand<'g, S, E>) -> Self {
                 let other = other.term();
                 $(if let Some(value) = other.number() {
                     return self.apply($twin::new(value)).typed();
+                })?
+                $(if E::TYPE.is_integer() {
+                    let _caller = self.graph().for_caller();
+                    return Self::assume(Merge::$merge.apply(self.erase(), other.beside(self).erase()));
                 })?
                 self.apply($operator).bind("b", other.beside(self)).typed()
             }
@@ -227,9 +255,9 @@ macro_rules! methods {
 
 methods! {
     /// The larger of each pair of elements, or NaN if either is.
-    Maximum => "[2.0f32, 3.0]";
+    Maximum(TensorOrNumber), integers: Max => "[2.0f32, 3.0]";
     /// The smaller of each pair of elements, or NaN if either is.
-    Minimum => "[1.0f32, 2.0]";
+    Minimum(TensorOrNumber), integers: Min => "[1.0f32, 2.0]";
     /// Each element to the power of the other.
-    Pow or PowScalar => "[1.0f32, 9.0]";
+    Pow(FloatOperand) or PowScalar => "[1.0f32, 9.0]";
 }

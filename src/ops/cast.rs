@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::support::*;
 use crate::axis::rank;
+use crate::builder::rename::Rename;
 
 builtin!(Cast, Detach, RefuseNan, Rename);
 
@@ -93,26 +94,7 @@ pub struct DetachCall<S: Shape, E: Element> {
     y: Tensor<S, E>,
 }
 
-/// The same tensor, whose axes are free to take new names.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Rename;
-
-#[operator(Rename, name = "rename", view, rules)]
-pub struct RenameCall<S: Shape, T: Shape, E: Element> {
-    #[input]
-    x: Tensor<S, E>,
-    #[output]
-    y: Tensor<T, E>,
-}
-
-impl Rules for Rename {
-    fn sizes(&self, s: Sizes<Self>) -> Result<()> {
-        s.y.set(s.x.sizes());
-        Ok(())
-    }
-}
-
-same_order!(Cast Detach Rename);
+same_order!(Cast Detach);
 
 macro_rules! conversions {
     ($($method:ident $element:ident)*) => {$(

@@ -5,7 +5,6 @@ use paste::paste;
 use slotgrad_kernels::binary::{self, Comparison};
 
 use super::support::*;
-use crate::Number;
 use crate::task::DynOperator;
 
 builtin!(Greater, Less, GreaterOrEqual, LessOrEqual, Equal, NotEqual, And, Or, Not, Select);
@@ -113,6 +112,14 @@ macro_rules! comparisons {
             }
         });
 
+        wgpu_kernel!([$operator] {
+            init(_, s, _) -> () { share_order([s.a, s.b, s.y]) }
+            forward(_, t, wgpu) {
+                let (own, y) = (wgpu.kernel(if t.a.element().is_float() { "compare_floats" } else { "compare_integers" }), t.y.out());
+                own.size("outcomes", $outcomes).read("a", t.a.values()).read("b", t.b.values()).write("y", y).run(y.count())
+            }
+        });
+
         impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
             $(#[$documentation])*
             /// `other` is a tensor with the same axes, or a number.
@@ -203,6 +210,14 @@ macro_rules! logic {
             forward(_, t, cuda) {
                 let (table, masks, y): (u32, _, _) = ($table, [t.$a.read() $(, t.$b.read())?], t.y.overwrite());
                 launch!(cuda, ELEMENTWISE.logic, cuda.grid(y.count()); table, masks[0], masks[masks.len() - 1], y, y.count())
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(_, s, _) -> () { share_order([s.$a, $(s.$b,)? s.y]) }
+            forward(_, t, wgpu) {
+                let (masks, y) = ([t.$a.values() $(, t.$b.values())?], t.y.out());
+                wgpu.kernel("logic").size("outcomes", $table).read("a", masks[0]).read("b", masks[masks.len() - 1]).write("y", y).run(y.count())
             }
         });
     };
@@ -324,6 +339,18 @@ cuda_kernel!([Select] {
     backward(&count, t, cuda) {
         let (da, db) = (t.a.grad_target(), t.b.grad_target());
         launch!(cuda, ELEMENTWISE.choose_backward, cuda.grid(count); t.mask.read(), t.y.grad(), da, db, count)
+    }
+});
+
+wgpu_kernel!([Select] {
+    init(_, s, _) -> () { share_order([s.a, s.b, s.mask, s.y]) }
+    forward(_, t, wgpu) {
+        let (own, y) = (wgpu.kernel("choose").read("mask", t.mask.values()), t.y.out());
+        own.read("a", t.a.values()).read("b", t.b.values()).write("y", y).run(y.count())
+    }
+    backward(_, t, wgpu) {
+        let (own, da, db) = (wgpu.kernel("choose_backward").read("mask", t.mask.values()), t.a.grad_out(), t.b.grad_out());
+        own.read("dy", t.y.seeds()).write("da", da).write("db", db).run(da.or(db).count())
     }
 });
 

@@ -52,14 +52,11 @@ struct Part {
 
 struct ConcatKernel(Vec<Part>);
 
-impl Kernel for ConcatKernel {
-    type Op = Concat;
-    type Device = Cpu;
-
-    fn init(op: &Concat, s: Setup<Self>, _: &Cpu) -> Result<Self> {
-        s.y.set_order(&s.parts[0].order());
-        let (element, gradient) = (copy::Element::from(s.y.element()), copy::Element::F32);
-        let (strides, mut start) = (s.y.final_strides(), 0);
+impl ConcatKernel {
+    fn new(op: &Concat, parts: &mut [SlotSetup], y: &mut SlotSetup) -> Self {
+        y.set_order(&parts[0].order());
+        let (element, gradient) = (copy::Element::from(y.element()), copy::Element::F32);
+        let (strides, mut start) = (y.final_strides(), 0);
         let plan = |part: &mut SlotSetup| {
             part.set_order(&part.order());
             part.accept_strides();
@@ -71,7 +68,16 @@ impl Kernel for ConcatKernel {
                 backward: Transfer::new(sizes, (gradient, &strides), (gradient, &part.grad_strides())),
             }
         };
-        Ok(Self(s.parts.iter_mut().map(plan).collect()))
+        Self(parts.iter_mut().map(plan).collect())
+    }
+}
+
+impl Kernel for ConcatKernel {
+    type Op = Concat;
+    type Device = Cpu;
+
+    fn init(op: &Concat, s: Setup<Self>, _: &Cpu) -> Result<Self> {
+        Ok(Self::new(op, s.parts, s.y))
     }
 
     fn forward(&mut self, mut t: Forward<Self>, cpu: &Cpu) -> Result<()> {
@@ -100,15 +106,31 @@ impl BackwardKernel for ConcatKernel {
 }
 
 cuda_kernel!([Concat] {
-    init(op, s, _) -> Vec<Part> { host::<ConcatKernel>(op, s)?.0 }
+    init(op, s, _) -> Vec<Part> {
+        s.parts.iter_mut().for_each(SlotSetup::take_as_stored);
+        let parts = ConcatKernel::new(op, s.parts, s.y).0;
+        s.y.take_as_stored();
+        parts
+    }
     forward(parts, t, cuda) {
-        let (bytes, y) = (t.y.element().bytes(), t.y.overwrite().at());
-        let mut each = parts.iter().zip(t.parts);
-        each.try_for_each(|(part, x)| cuda.transfer(&part.forward, x.read(), Out::overwrite(y + (part.offset * bytes) as u64)))
+        let y = t.y.out();
+        parts.iter().zip(t.parts).try_for_each(|(part, x)| cuda.transfer(&part.forward, x.floats(), y.skip(part.offset)))
     }
     backward(parts, t, cuda) {
-        let dy = |part: &Part| offset(t.y.grad(), part.offset);
-        parts.iter().zip(t.parts).try_for_each(|(part, mut x)| cuda.transfer(&part.backward, dy(part), x.grad_target().into()))
+        let dy = t.y.grad_floats();
+        parts.iter().zip(t.parts).try_for_each(|(part, mut x)| cuda.transfer(&part.backward, dy.skip(part.offset), x.grad_out()))
+    }
+});
+
+wgpu_kernel!([Concat] {
+    init(op, s, _) -> Vec<Part> { ConcatKernel::new(op, s.parts, s.y).0 }
+    forward(parts, t, wgpu) {
+        let y = t.y.out();
+        parts.iter().zip(t.parts).try_for_each(|(part, x)| wgpu.transfer(&part.forward, x.values(), y.skip(part.offset), 1.0))
+    }
+    backward(parts, t, wgpu) {
+        let dy = t.y.seeds();
+        parts.iter().zip(t.parts).try_for_each(|(part, mut x)| wgpu.transfer(&part.backward, dy.skip(part.offset), x.grad_out(), 1.0))
     }
 });
 

@@ -2,11 +2,9 @@
 
 use slotgrad_kernels::conv::ConvAxis;
 
-use super::Flatten;
 use super::product::{Product, product_backward, product_forward};
 use super::support::*;
-use super::window::{ImageAxes, Images, Signals, Window, check_window, ones, too_large};
-use crate::axis::NoAxis;
+use super::window::{ImageAxes, Images, Window, check_window, ones, too_large};
 
 builtin!(Conv2d);
 
@@ -136,21 +134,19 @@ impl BackwardKernel for ConvKernel {
     }
 }
 
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::ops::product::cuda::{Layer, backward, read};
+cuda_kernel!([Conv2d] {
+    init(op, s, cuda) -> Layer { Layer::new(cuda, Some(*op), None, operands!(init s, None, Some(s.scratch))) }
+    forward(this, t, cuda) { this.forward(cuda, operands!(t, Elements::default()), t.y.out(), t.scratch.overwrite().at()) }
+    backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad_floats(), t.scratch.overwrite().at()) }
+    flops(this) { this.flops }
+});
 
-    cuda_kernel!([Conv2d] {
-        init(op, s, cuda) -> Layer {
-            let needs_grad = [s.x.needs_grad(), s.weight.needs_grad()];
-            Layer::new(cuda, Some(*op), [s.x, s.weight], [s.y])?.size(s.scratch, needs_grad)
-        }
-        forward(this, t, cuda) { this.forward(cuda, read!(t, 0), None, t.y.overwrite().at(), t.scratch.overwrite().at()) }
-        backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad().at(), t.scratch.overwrite().at()) }
-        flops(this) { this.flops }
-    });
-}
+wgpu_kernel!([Conv2d] {
+    init(op, s, wgpu) -> Layer { Layer::new(wgpu, Some(*op), None, [s.x, s.weight], [s.y])? }
+    forward(this, t, wgpu) { this.forward(wgpu, [t.x.values(), t.weight.values(), t.bias.values(), Bound::NONE], t.y.out()) }
+    backward(this, t, wgpu) { layer_backward!(this, t, wgpu, t.y.seeds()) }
+    flops(this) { this.flops }
+});
 
 /// The options of a convolution layer whose filters lie along `A`. A [`Dim`] gives the defaults.
 #[derive(Clone, Copy, Debug)]
@@ -215,57 +211,11 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         let Filters { count, bias, groups, init } = filters.into();
         let _scope = self.graph().enter(name.as_ref());
         let channels = self.erase().dim_at(1).divided(groups);
-        let dims = vec![count.erase(), channels, window.size[0].into(), window.size[1].into()];
+        let [height, width] = window.plane().size;
+        let dims = vec![count.erase(), channels, height.into(), width.into()];
         let (weight, bias) = self.parameters::<(F, S::Channel, H, W), _>(dims, bias.then_some(count), init);
-        let conv = Conv2d {
-            stride: window.stride.unwrap_or(ones()),
-            padding: window.padding,
-            dilation: window.dilation,
-            groups,
-        };
+        let conv = window.plane().conv(groups);
         let x = window.admit(self.seen_as::<ImageAxes<S, H, W>>(), &["dilation"]);
         conv.call(self.graph()).x(x).weight(weight).maybe_bias(bias).finish()
     }
-
-    /// A convolution layer along one axis, with the weights `name.weight` and `name.bias`.
-    ///
-    /// ```
-    /// # use slotgrad::prelude::*;
-    /// axes!(Batch, Channel, Time);
-    /// # let g = GraphBuilder::new();
-    /// let (_, x) = g.input("x", (Batch.up_to(8), Channel.of(2), Time.of(100)));
-    /// let y = x.conv1d("conv", Channel.of(16), Window::new((Time,), 5).stride(2));
-    /// assert_eq!((y.size(Channel), y.size(Time)), (16, 48));
-    /// ```
-    #[track_caller]
-    pub fn conv1d<F: Axis, L: Axis>(
-        self,
-        name: impl AsRef<str>,
-        filters: impl LayerOutputs<Filters<F>>,
-        window: Window<(L,)>,
-    ) -> Tensor<'g, (S::Batch, F, L), E>
-    where
-        S: Signals<L>,
-        E: Float,
-    {
-        let (Filters { count, bias, groups, init }, _scope) = (filters.into(), self.graph().enter(name.as_ref()));
-        let x = window.admit(self.seen_as::<(S::Batch, S::Channel, L)>(), &["dilation"]);
-        let dims = vec![count.erase(), x.erase().dim_at(1).divided(groups), window.size[1].into()];
-        let (weight, bias) = x.parameters::<(F, S::Channel, L), _>(dims, bias.then_some(count), init);
-        // A signal is an image of one row.
-        let (x, weight) = (as_row(x), as_row(weight));
-        let Window { stride, padding: [_, padding], dilation: [_, dilation], .. } = window;
-        let conv =
-            Conv2d { stride: [1, stride.unwrap_or(ones())[1]], padding: [0, padding], dilation: [1, dilation], groups };
-        let y = conv.call(self.graph()).x(x).weight(weight).maybe_bias(bias).finish();
-        Flatten::new(2, 3).call(self.graph()).x(y).finish()
-    }
-}
-
-#[track_caller]
-fn as_row<N: Axis, C: Axis, L: Axis, E: Element>(
-    signals: Tensor<'_, (N, C, L), E>,
-) -> Tensor<'_, (N, C, NoAxis, L), E> {
-    let [batch, channels, length] = [0, 1, 2].map(|axis| signals.erase().dim_at(axis));
-    signals.reshaped(AnyDims(vec![batch, channels, 1.into(), length])).seen_as()
 }

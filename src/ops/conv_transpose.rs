@@ -170,25 +170,34 @@ impl BackwardKernel for TransposeKernel {
     }
 }
 
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::ops::product::cuda::{Layer, backward, read};
+cuda_kernel!([ConvTranspose2d] {
+    init(op, s, cuda) -> Layer {
+        let conv = op.mirrored(s.x.sizes(), s.weight.sizes(), s.y.sizes());
+        Layer::transposed(cuda, conv, operands!(init s, None, Some(s.scratch)))
+    }
+    forward(this, t, cuda) { this.forward(cuda, operands!(t, Elements::default()), t.y.out(), t.scratch.overwrite().at()) }
+    backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad_floats(), t.scratch.overwrite().at()) }
+    flops(this) { this.flops }
+});
 
-    cuda_kernel!([ConvTranspose2d] {
-        init(op, s, cuda) -> Layer {
-            let (conv @ Conv { batch, height, width, in_channels, .. }, needs_grad) =
-                (op.mirrored(s.x.sizes(), s.weight.sizes(), s.y.sizes()), [s.x.needs_grad(), s.weight.needs_grad()]);
-            let flops = Flops::of_product(&[batch, height.output, width.output, s.weight.count()], needs_grad);
-            [s.x, s.weight, s.y].into_iter().for_each(|tensor| tensor.set_order(&CHANNELS_LAST));
-            let convolver = Convolver::new(cuda, conv, [needs_grad[0], true, needs_grad[1]])?;
-            let sizes = [batch * height.input * width.input, in_channels];
-            Layer { convolver, passes: [ConvPass::Input, ConvPass::Forward], sizes, flops }.size(s.scratch, needs_grad)
-        }
-        forward(this, t, cuda) { this.forward(cuda, read!(t, 0), None, t.y.overwrite().at(), t.scratch.overwrite().at()) }
-        backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad().at(), t.scratch.overwrite().at()) }
-        flops(this) { this.flops }
-    });
+wgpu_kernel!([ConvTranspose2d] {
+    init(op, s, wgpu) -> Layer { Layer::transposed(wgpu, op.mirrored(s.x.sizes(), s.weight.sizes(), s.y.sizes()), [s.x, s.weight, s.y])? }
+    forward(this, t, wgpu) { this.forward(wgpu, [t.x.values(), t.weight.values(), t.bias.values(), Bound::NONE], t.y.out()) }
+    backward(this, t, wgpu) { layer_backward!(this, t, wgpu, t.y.seeds()) }
+    flops(this) { this.flops }
+});
+
+impl AnyTensor<'_> {
+    /// The sizes of the weight of a transposed convolution of this tensor, with `count` filters and a window of this `size`.
+    #[track_caller]
+    pub(super) fn transposed_filters(self, count: AnyDim, groups: usize, size: &[usize]) -> Vec<AnyDim> {
+        let x = match count.fixed().filter(|all| !all.is_multiple_of(groups)) {
+            Some(all) => self
+                .fail(ErrorKind::Size, format!("{groups} groups do not divide the filters, {}.of({all})", count.name)),
+            None => self,
+        };
+        [x.dim_at(1), count.divided(groups)].into_iter().chain(size.iter().map(|&own| own.into())).collect()
+    }
 }
 
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
@@ -214,15 +223,10 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         E: Float,
     {
         let (Filters { count, bias, groups, init }, _scope) = (filters.into(), self.graph().enter(name.as_ref()));
-        let mut x = window.admit(self.seen_as::<ImageAxes<S, H, W>>(), &["dilation", "output_padding"]);
-        if count.erase().fixed().is_some_and(|all| !all.is_multiple_of(groups)) {
-            x = x.fail(ErrorKind::Size, format!("{groups} groups do not divide the filters, {count:?}"));
-        }
-        let dims =
-            vec![x.erase().dim_at(1), count.erase().divided(groups), window.size[0].into(), window.size[1].into()];
+        let x = window.admit(self.seen_as::<ImageAxes<S, H, W>>(), &["dilation", "output_padding"]);
+        let dims = x.erase().transposed_filters(count.erase(), groups, &window.plane().size);
         let (weight, bias) = x.parameters::<(S::Channel, F, H, W), _>(dims, bias.then_some(count), init);
-        let Window { stride, padding, output_padding, dilation, .. } = window;
-        let conv = ConvTranspose2d { stride: stride.unwrap_or(ones()), padding, output_padding, dilation, groups };
+        let conv = window.plane().conv_transpose(groups);
         conv.call(self.graph()).x(x).weight(weight).maybe_bias(bias).finish()
     }
 }

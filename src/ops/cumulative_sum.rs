@@ -2,6 +2,7 @@
 
 use slotgrad_kernels::reduce;
 
+use super::fold::{Merge, Summable};
 use super::support::*;
 
 builtin!(CumulativeSum);
@@ -69,6 +70,12 @@ cuda_kernel!([CumulativeSum] {
     }
 });
 
+wgpu_kernel!([CumulativeSum] {
+    init(op, s, wgpu) -> Lines { Lines::new(&[op.axis], [s.x, s.y]).reserve_running_sum(wgpu) }
+    forward(this, t, wgpu) { this.running_sum(wgpu, false, t.x.values(), t.y.out()) }
+    backward(this, t, wgpu) { this.running_sum(wgpu, true, t.y.seeds(), t.x.grad_out()) }
+});
+
 impl<S: Shape, E: Element> Tensor<'_, S, E> {
     /// The sum of each element and those before it along `axis`.
     ///
@@ -85,8 +92,8 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
     pub fn cumulative_sum<A: Axis, Place>(self, _axis: A) -> Self
     where
         S: Has<A, Place> + Unambiguous<A>,
-        E: Float,
+        E: Summable,
     {
-        CumulativeSum::new(position::<S, A, Place>()).call(self.graph()).x(self).finish()
+        Self::assume(self.erase().accumulated(position::<S, A, Place>(), Merge::Sum))
     }
 }

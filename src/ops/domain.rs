@@ -11,7 +11,7 @@ const ROUNDING: f32 = 1.0 / 1024.0;
 
 /// What the elements of an operand stand for.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Domain {
+pub(crate) enum Domain {
     /// A probability that a loss compares a prediction with.
     Target,
     /// A prediction that is a probability.
@@ -25,6 +25,8 @@ pub(super) enum Domain {
     Ranked,
     /// A float that becomes an integer.
     Truncated,
+    /// What is left on the diagonal of a matrix that is factored.
+    Pivot,
 }
 
 impl Domain {
@@ -37,6 +39,7 @@ impl Domain {
             Self::ClassWeight => (0.0, f32::MAX, false),
             Self::Logit => (f32::NEG_INFINITY, f32::MAX, false),
             Self::Ranked | Self::Truncated => (f32::NEG_INFINITY, f32::INFINITY, false),
+            Self::Pivot => (f32::MIN_POSITIVE, f32::INFINITY, true),
         };
         Allowed { low, high, nan }
     }
@@ -62,6 +65,7 @@ impl Domain {
             Self::Logit => ("logit", "gives no probability", "check the data, the weights and the temperature"),
             Self::Ranked => ("value", "has no rank", "check the data and the weights, or replace it with `select`"),
             Self::Truncated => ("value", "cannot become an integer", "check the data, or replace it with `select`"),
+            Self::Pivot => ("pivot", "shows that the matrix is not positive definite", "add a little to its diagonal"),
         };
         let kind = if value.is_nan() { ErrorKind::NonFinite } else { ErrorKind::Domain };
         Error::new(kind, format!("the {noun} {value} at position {position} {fault}: {fix}"))
@@ -70,7 +74,7 @@ impl Domain {
 
 /// The same values, which must lie in the domain.
 #[operator(Domain, name = "check_domain", rules)]
-pub(super) struct DomainCall<S: Shape> {
+pub(crate) struct DomainCall<S: Shape> {
     #[input(passes_grad)]
     x: Tensor<S>,
     #[output(in_place = x)]
@@ -117,7 +121,7 @@ impl<S: Shape> Tensor<'_, S> {
 
 /// What the integers of an operand choose.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Index {
+pub(crate) enum Index {
     /// A class.
     Label,
     /// A row of a table.
@@ -128,6 +132,14 @@ pub(super) enum Index {
     Length,
     /// A place in a key-value cache.
     Cache,
+    /// 1 where an integer is divided by 0.
+    Divisor,
+    /// 1 where a target of a CTC loss is the blank.
+    Blank,
+    /// 1 where a sample of a CTC loss has more steps than the logits.
+    Steps,
+    /// 1 where it has more targets than their tensor.
+    Targets,
 }
 
 impl Index {
@@ -138,6 +150,24 @@ impl Index {
             Self::Id => ("id", among("rows")),
             Self::Position => ("index", among("positions")),
             Self::Length => ("length", format!("must lie between 0 and {}", bound - 1)),
+            Self::Divisor => {
+                let message =
+                    format!("the divisor at position {position} is 0: check the data, or replace it with `select`");
+                return Error::new(ErrorKind::Domain, message);
+            }
+            Self::Blank => {
+                let message =
+                    format!("the target at position {position} is the blank: give the blank a class of its own");
+                return Error::new(ErrorKind::Index, message);
+            }
+            Self::Steps | Self::Targets => {
+                let what = if matches!(self, Self::Steps) { "steps" } else { "targets" };
+                let fault = format!("sample {position} has a negative number of {what}, or more than its tensor holds");
+                return Error::new(
+                    ErrorKind::Index,
+                    format!("{fault}: `lengths` has the steps first, and then the targets"),
+                );
+            }
             Self::Cache => {
                 let fix = "call `reset_state` before another text, or give the cache a larger capacity";
                 return Error::new(
@@ -154,13 +184,13 @@ builtin!(InRange);
 
 /// The same indices, which must lie in `0..bound`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct InRange {
+pub(crate) struct InRange {
     kind: Index,
-    bound: usize,
+    pub bound: usize,
 }
 
 #[operator(InRange, name = "check_range", rules)]
-struct InRangeCall<S: Shape, I: Integer> {
+pub(crate) struct InRangeCall<S: Shape, I: Integer> {
     #[input]
     x: Tensor<S, I>,
     #[output]
@@ -194,16 +224,48 @@ impl<S: Shape> Tensor<'_, S, i64> {
     }
 }
 
+impl<'g, S: Shape> Tensor<'g, S, bool> {
+    /// Zeros, unless this mask is true anywhere, which is an error of the step. The check runs only if they are used.
+    pub(super) fn refused(self, kind: Index) -> Tensor<'g, S, i64> {
+        self.to_i64().below(1, kind)
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl Domain {
+    /// The error of a GPU's fault, which names its domain by its number.
+    fn describe([position, bits, domain]: [i64; 3]) -> Error {
+        use Domain::*;
+        let all = [Target, Probability, LogProbability, ClassWeight, Logit, Ranked, Truncated, Pivot];
+        all[domain as usize].error(position as usize, f32::from_bits(bits as u32))
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl Index {
+    /// What makes the error of a GPU's fault, whose details are the position, the index and the bound.
+    fn describer(self) -> crate::gpu::faults::Describe {
+        fn found([position, index, bound]: [i64; 3]) -> IndexError {
+            IndexError { position: position as usize, index, bound: bound as usize }
+        }
+        match self {
+            Self::Label => |at| Self::Label.error(found(at)),
+            Self::Id => |at| Self::Id.error(found(at)),
+            Self::Position => |at| Self::Position.error(found(at)),
+            Self::Cache => |at| Self::Cache.error(found(at)),
+            Self::Divisor => |at| Self::Divisor.error(found(at)),
+            Self::Blank => |at| Self::Blank.error(found(at)),
+            Self::Steps => |at| Self::Steps.error(found(at)),
+            Self::Targets => |at| Self::Targets.error(found(at)),
+            Self::Length => |at| Self::Length.error(found(at)),
+        }
+    }
+}
+
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
-
-    /// A fault names its domain by its position here, which is that in the enum.
-    const DOMAINS: [Domain; 7] = {
-        use Domain::*;
-        [Target, Probability, LogProbability, ClassWeight, Logit, Ranked, Truncated]
-    };
+    use crate::ops::gpu::cuda::*;
 
     impl Domain {
         /// Raises a fault at the first of `values` that lies outside.
@@ -215,28 +277,17 @@ mod cuda {
         pub fn watch_lines(self, cuda: &Raw, values: Slice<'_, f32>, len: usize, inner: usize) -> Result<()> {
             let (Allowed { low, high, nan }, grid) = (self.allowed(), cuda.quads(values.count()));
             let searched: [u64; 4] = joined([values.at()].into_iter().chain(words([values.count(), len, inner])));
-            let (blocks, fault) = (grid.count(0), cuda.fault(describe)?);
+            let (blocks, fault) = (grid.count(0), cuda.fault(Self::describe)?);
             let found = cuda.temporary(Temporary::Kernel, blocks * size_of::<i64>())?;
             launch!(cuda, DOMAIN.find_outside, grid; searched, low, high, nan, found)?;
             launch!(cuda, DOMAIN.report_outside, Grid::blocks(blocks.min(1)); searched, found, blocks, self as usize, fault)
         }
     }
 
-    fn describe([position, bits, domain]: [i64; 3]) -> Error {
-        DOMAINS[domain as usize].error(position as usize, f32::from_bits(bits as u32))
-    }
-
     impl Index {
         /// Raises a fault at the first of `indices` that is neither below `bound` nor `exempt`.
         pub fn watch(self, cuda: &Raw, indices: Slice<'_, i64>, bound: usize, exempt: Option<i64>) -> Result<()> {
-            let describe = match self {
-                Self::Label => |at| Self::Label.error(index_error(at)),
-                Self::Id => |at| Self::Id.error(index_error(at)),
-                Self::Position => |at| Self::Position.error(index_error(at)),
-                Self::Cache => |at| Self::Cache.error(index_error(at)),
-                Self::Length => |at| Self::Length.error(index_error(at)),
-            };
-            cuda.check_indices(indices, bound, exempt, describe)
+            cuda.check_indices(indices, bound, exempt, self.describer())
         }
     }
 
@@ -256,5 +307,49 @@ mod cuda {
             op.kind.watch(cuda, t.x.read(), op.bound, None)?;
             cuda.copy(t.x.read(), t.y.overwrite(), t.x.read().count() * size_of::<i64>())
         }
+    });
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use super::*;
+    use crate::ops::gpu::wgpu::*;
+
+    impl Domain {
+        /// Raises a fault at the first of `values` that lies outside.
+        pub fn guard(self, wgpu: &Wgpu, values: Bound) -> Result<()> {
+            self.guard_lines(wgpu, values, 1, 1)
+        }
+
+        /// The same for a tensor whose axis of size `len` has been put last, behind axes with `inner` positions in all.
+        pub fn guard_lines(self, wgpu: &Wgpu, values: Bound, len: usize, inner: usize) -> Result<()> {
+            let Allowed { low, high, nan } = self.allowed();
+            let own = wgpu
+                .kernel("check_values")
+                .sizes(["len", "inner", "allows_nan", "domain"], [len, inner, nan.into(), self as usize]);
+            let own = own.float("low", low).float("high", high).read("x", values).fault(Self::describe);
+            own.reduce("check_values", Total::Least, [values.count().min(1), values.count()], true)
+        }
+    }
+
+    impl Index {
+        /// Raises a fault at the first of `indices` that is neither below `bound` nor `exempt`.
+        pub fn guard(self, wgpu: &Wgpu, indices: Bound, bound: usize, exempt: Option<i64>) -> Result<()> {
+            check_indices(wgpu, indices, bound, exempt, self.describer())
+        }
+    }
+
+    wgpu_kernel!([Domain] {
+        init(&op, _, _) -> Domain { op }
+        forward(domain, t, wgpu) {
+            let y = t.y.out();
+            wgpu.copy(t.x.values(), y).and_then(|()| domain.guard(wgpu, y))
+        }
+        backward(_, _t, _) { Ok(()) }
+    });
+
+    wgpu_kernel!([InRange] {
+        init(&op, _, _) -> InRange { op }
+        forward(op, t, wgpu) { op.kind.guard(wgpu, t.x.values(), op.bound, None).and_then(|()| wgpu.copy(t.x.values(), t.y.out())) }
     });
 }

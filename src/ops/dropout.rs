@@ -100,22 +100,52 @@ impl BackwardKernel for DropoutKernel {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
-    fn drop_out(cuda: &Raw, random: crate::cuda::Random, probability: f32, x: u64, y: Out, count: usize) -> Result<()> {
-        // Without `x`, `y` holds the input.
-        let is_idle = !y.is_wanted() || (probability == 0.0 && x == 0);
-        launch!(cuda, RANDOM.dropout, cuda.quads(if is_idle { 0 } else { count.next_multiple_of(64) }); random, probability, x, y, count)
+    /// Without `x`, `y` holds the input.
+    fn drop_out(
+        cuda: &Raw,
+        random: crate::cuda::Random,
+        probability: f32,
+        x: Elements,
+        y: Out,
+        count: usize,
+    ) -> Result<()> {
+        if !y.is_wanted() || (probability == 0.0 && !x.is_there()) {
+            return Ok(());
+        }
+        let (x, grid) = (x.or(y), cuda.packs(count.next_multiple_of(64) / 4));
+        launch!(cuda, RANDOM.dropout, grid, packed [x, y] [count]; random, probability, x, y, count)
     }
 
     cuda_kernel!([Dropout] {
-        init(op, s, _) -> (usize, f32) { (s.x.count(), host::<DropoutKernel>(op, s)?.0) }
-        forward(&(count, probability), t, cuda) {
-            drop_out(cuda, t.random, probability, t.x.read().at(), Out::overwrite(t.y.overwrite()), count)
+        init(op, s, _) -> (usize, f32) {
+            as_stored([s.x, s.y]);
+            (s.x.count(), host::<DropoutKernel>(op, s)?.0)
         }
-        backward(&(count, probability), t, cuda) {
-            drop_out(cuda, t.random, probability, t.y.grad().at(), t.x.grad_target().into(), count)
+        forward(&(count, probability), t, cuda) { drop_out(cuda, t.random, probability, t.x.floats(), t.y.out(), count) }
+        backward(&(count, probability), t, cuda) { drop_out(cuda, t.random, probability, t.y.grad_floats(), t.x.grad_out(), count) }
+    });
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use super::*;
+    use crate::ops::gpu::wgpu::*;
+
+    /// Without `x`, `y` holds the input.
+    fn drop_out(wgpu: &Wgpu, random: crate::wgpu::Random, probability: f32, x: Bound, y: Bound) -> Result<()> {
+        if probability == 0.0 {
+            return wgpu.copy(x, y);
         }
+        let own = wgpu.kernel("dropout").random(random).float("probability", probability);
+        own.read("x", x.or(y)).write("y", y).run(y.count().next_multiple_of(64) / 4)
+    }
+
+    wgpu_kernel!([Dropout] {
+        init(op, s, _) -> f32 { host::<DropoutKernel>(op, s)?.0 }
+        forward(&probability, t, wgpu) { drop_out(wgpu, t.random, probability, t.x.values(), t.y.out()) }
+        backward(&probability, t, wgpu) { drop_out(wgpu, t.random, probability, t.y.seeds(), t.x.grad_out()) }
     });
 }
 

@@ -3,7 +3,6 @@
 use slotgrad_kernels::{Floats, index};
 
 use super::support::*;
-use crate::Integer;
 use crate::axis::{HasLast, Leading, WithLast};
 use crate::task::Bags;
 
@@ -86,7 +85,8 @@ impl Rules for EmbeddingBag {
 impl Define for EmbeddingBag {
     fn define<'g>(&self, t: Slots<'g, Self>) -> Results<'g, Self> {
         let sums = t.ids.embedding_with(t.table).sum(Self::B);
-        if self.mean { sums / t.ids.size(Self::B).max(1) as f32 } else { sums }
+        let count = || t.ids.graph().count((t.ids.dim(Self::B),)).maximum(1).to_f32().broadcast_like(sums);
+        if self.mean { sums / count() } else { sums }
     }
 }
 
@@ -137,70 +137,111 @@ kernels! {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
-    #[derive(Clone, Copy)]
     struct Bags {
         /// The bags, the ids of each, and the table's rows and columns.
         sizes: [usize; 4],
         factor: f32,
+        gradient: SegmentSums,
     }
 
     impl Bags {
-        fn new((bags, bag_len): (usize, usize), table: &SlotSetup, is_mean: bool, scratch: &mut HiddenSetup) -> Self {
+        fn new(
+            (bags, bag_len): (usize, usize),
+            is_mean: bool,
+            [table, y]: [&mut SlotSetup; 2],
+            scratch: &mut HiddenSetup,
+        ) -> Result<Self> {
             let [rows, width] = sizes_of(table.sizes());
+            let gradient = SegmentSums::new(bags * bag_len, bag_len, [rows, width])?;
+            as_stored([table, y]);
+            table.grad_element = ElementType::F32;
+            scratch.resize_each(0, gradient.scratch());
             let factor = if is_mean { 1.0 / bag_len.max(1) as f32 } else { 1.0 };
-            let own = Self { sizes: [bags, bag_len, rows, width], factor };
-            scratch.resize_each(0, own.scratch_bytes().iter().sum::<usize>() / size_of::<f32>());
-            own
+            Ok(Self { sizes: [bags, bag_len, rows, width], factor, gradient })
         }
 
-        /// The bytes of the `places` and of the `lost` that the backward kernel takes.
-        fn scratch_bytes(self) -> [usize; 2] {
-            let [bags, bag_len, rows, width] = self.sizes;
-            let places = if bags * bag_len < rows { rows } else { 0 };
-            [places * size_of::<i64>(), rows.min(bags * bag_len) * width * size_of::<f32>()]
-        }
-
-        fn packed(self, ids: Slice<'_, i64>) -> [u64; 5] {
-            joined([ids.at()].into_iter().chain(words(self.sizes)))
-        }
-
-        fn forward(self, cuda: &Raw, ids: Slice<'_, i64>, table: u64, y: u64) -> Result<()> {
+        fn forward(&self, cuda: &Raw, ids: Slice<'_, i64>, table: Elements, y: Out) -> Result<()> {
             let [bags, _, rows, width] = self.sizes;
             Index::Id.watch(cuda, ids, rows, None)?;
-            launch!(cuda, INDEX.embedding, cuda.grid(bags * width.div_ceil(4)); self.packed(ids), self.factor, table, y)
+            let all: [u64; 5] = joined([ids.at()].into_iter().chain(words(self.sizes)));
+            launch!(cuda, INDEX.embedding, cuda.grid(bags * width.div_ceil(8)); all, self.factor, table, y)
         }
 
-        fn backward(self, cuda: &Raw, ids: Slice<'_, i64>, [dy, dtable, scratch]: [u64; 3]) -> Result<()> {
-            if dtable == 0 {
-                return Ok(());
-            }
-            let ([.., rows, width], warps) = (self.sizes, (16 * cuda.processors()).next_power_of_two());
-            let (owners, [place_bytes, lost_bytes]) = (rows.next_power_of_two().min(warps), self.scratch_bytes());
-            let grid = |across| Grid::new([owners.div_ceil(8), across, 1], [32, 8, 1]);
-            let (places, lost) = (if place_bytes > 0 { scratch } else { 0 }, scratch + place_bytes as u64);
-            cuda.fill_zeros(lost, lost_bytes)?;
-            launch!(cuda, INDEX.embedding_places, grid(place_bytes.min(1)); self.packed(ids), places, owners)?;
-            let grid = grid((warps / owners).min(width.div_ceil(32)));
-            launch!(cuda, INDEX.embedding_backward, grid; self.packed(ids), self.factor, dy, dtable, places, lost, owners)
+        fn backward(&self, cuda: &Raw, ids: Slice<'_, i64>, dy: Elements, [dtable, scratch]: [u64; 2]) -> Result<()> {
+            self.gradient.add(cuda, ids.at(), dy, self.factor, dtable, scratch)
         }
     }
 
     cuda_kernel!([Embedding] {
-        init(_, s, _) -> Bags { Bags::new((s.ids.count(), 1), s.table, false, s.totals) }
-        forward(this, t, cuda) { this.forward(cuda, t.ids.read(), t.table.read().at(), t.y.overwrite().at()) }
+        init(_, s, _) -> Bags { Bags::new((s.ids.count(), 1), false, [s.table, s.y], s.totals)? }
+        forward(this, t, cuda) { this.forward(cuda, t.ids.read(), t.table.floats(), t.y.out()) }
         backward(this, t, cuda) {
-            this.backward(cuda, t.ids.read(), [t.y.grad().at(), t.table.grad_mut().at(), t.totals.overwrite().at()])
+            this.backward(cuda, t.ids.read(), t.y.grad_floats(), [t.table.grad_mut().at(), t.totals.overwrite().at()])
         }
     });
 
     cuda_kernel!([EmbeddingBag] {
-        init(op, s, _) -> Bags { Bags::new(rows_and_width(s.ids.sizes()), s.table, op.mean, s.totals) }
-        forward(this, t, cuda) { this.forward(cuda, t.ids.read(), t.table.read().at(), t.y.overwrite().at()) }
+        init(op, s, _) -> Bags { Bags::new(rows_and_width(s.ids.sizes()), op.mean, [s.table, s.y], s.totals)? }
+        forward(this, t, cuda) { this.forward(cuda, t.ids.read(), t.table.floats(), t.y.out()) }
         backward(this, t, cuda) {
-            this.backward(cuda, t.ids.read(), [t.y.grad().at(), t.table.grad_mut().at(), t.totals.overwrite().at()])
+            this.backward(cuda, t.ids.read(), t.y.grad_floats(), [t.table.grad_mut().at(), t.totals.overwrite().at()])
         }
+    });
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use super::*;
+    use crate::ops::gpu::wgpu::*;
+
+    struct Bags {
+        rows: usize,
+        factor: f32,
+        gradient: SegmentSums,
+    }
+
+    impl Bags {
+        fn new((bags, bag_len): (usize, usize), is_mean: bool, table: &SlotSetup, scratch: &mut HiddenSetup) -> Self {
+            let [rows, width] = sizes_of(table.sizes());
+            let gradient = SegmentSums { count: bags * bag_len, bag_len, width };
+            scratch.resize_each(0, gradient.scratch());
+            Self { rows, factor: if is_mean { 1.0 / bag_len.max(1) as f32 } else { 1.0 }, gradient }
+        }
+
+        fn kernel<'a>(&self, wgpu: &'a Wgpu, name: &'static str, ids: Bound) -> Dispatch<'a> {
+            wgpu.kernel(name).read("ids", ids).size("bound", self.rows)
+        }
+
+        fn forward(&self, wgpu: &Wgpu, ids: Bound, table: Bound, y: Bound) -> Result<()> {
+            Index::Id.guard(wgpu, ids, self.rows, None)?;
+            let own = self
+                .kernel(wgpu, "embedding", ids)
+                .sizes(["width", "bag_len"], [self.gradient.width, self.gradient.bag_len]);
+            own.float("factor", self.factor).read("table", table).write("y", y).reduce(
+                "embedding",
+                Total::Sums,
+                [y.count(), self.gradient.bag_len],
+                false,
+            )
+        }
+
+        fn backward(&self, wgpu: &Wgpu, [ids, dy, dtable, scratch]: [Bound; 4]) -> Result<()> {
+            self.gradient.add(wgpu, self.kernel(wgpu, "row_of_id", ids), (dy, self.factor), dtable, scratch)
+        }
+    }
+
+    wgpu_kernel!([Embedding] {
+        init(_, s, _) -> Bags { Bags::new((s.ids.count(), 1), false, s.table, s.totals) }
+        forward(this, t, wgpu) { this.forward(wgpu, t.ids.values(), t.table.values(), t.y.out()) }
+        backward(this, t, wgpu) { this.backward(wgpu, [t.ids.values(), t.y.seeds(), t.table.grad_out(), t.totals.out()]) }
+    });
+
+    wgpu_kernel!([EmbeddingBag] {
+        init(op, s, _) -> Bags { Bags::new(rows_and_width(s.ids.sizes()), op.mean, s.table, s.totals) }
+        forward(this, t, wgpu) { this.forward(wgpu, t.ids.values(), t.table.values(), t.y.out()) }
+        backward(this, t, wgpu) { this.backward(wgpu, [t.ids.values(), t.y.seeds(), t.table.grad_out(), t.totals.out()]) }
     });
 }
 

@@ -3,12 +3,12 @@
 use super::support::*;
 
 #[derive(Serialize, Deserialize)]
-struct Erf;
+pub(crate) struct Erf;
 
 builtin!(Erf);
 
 #[operator(Erf, name = "erf", defined)]
-struct ErfCall<S: Shape, E: Float> {
+pub(crate) struct ErfCall<S: Shape, E: Float> {
     #[input]
     x: Tensor<S, E>,
     #[output]

@@ -4,14 +4,13 @@ use paste::paste;
 use slotgrad_kernels::index::Gather;
 use slotgrad_kernels::reduce::{self, Extreme};
 
-#[cfg(feature = "cuda")]
-use super::gpu;
+use super::fold::Merge;
 use super::support::*;
 
 builtin!(Max, Min, ArgMax, ArgMin, TopK);
 
 /// The axes that a search over `axes` leaves.
-fn searched<'a>(x: &'a TensorType, axes: &[usize]) -> Result<Vec<&'a Extent>> {
+pub(super) fn searched<'a>(x: &'a TensorType, axes: &[usize]) -> Result<Vec<&'a Extent>> {
     let left = without(x, axes)?;
     for axis in axes.iter().map(|&axis| &x.axes()[axis]) {
         ensure!(axis.size() > 0, Size, "{axis} is empty, so it has no largest or smallest element");
@@ -26,19 +25,6 @@ fn fold(x: &mut SlotSetup, axes: &[usize]) -> slotgrad_kernels::Axis {
     x.set_order(&[before, &inside, after].concat());
     let [outer, len, inner] = [before, &inside, after].map(|axes| axes.iter().map(|&axis| x.sizes()[axis]).product());
     slotgrad_kernels::Axis { outer, len, inner }
-}
-
-/// Finds the `kept` largest or smallest elements of each line. An address of 0 leaves the values or the positions out.
-#[cfg(feature = "cuda")]
-fn rank_lines(
-    cuda: &gpu::Raw,
-    lines: gpu::Lines,
-    largest: bool,
-    x: u64,
-    [values, positions]: [u64; 2],
-    kept: usize,
-) -> Result<()> {
-    gpu::launch!(cuda, LINES.rank_lines, lines.grid(); largest, x, values, positions, lines.count, lines.width, kept)
 }
 
 macro_rules! extremes {
@@ -94,10 +80,19 @@ macro_rules! extremes {
 
         cuda_kernel!([$operator] {
             init(op, s, _) -> Lines { Lines::new(&op.axes, [s.x]) }
-            forward(this, t, cuda) { rank_lines(cuda, *this, $largest, t.x.read().at(), [t.y.overwrite().at(), 0], 1) }
+            forward(this, t, cuda) { this.launch_extremes(cuda, $largest, t.x.read().at(), [t.y.overwrite().at(), 0]) }
             backward(this, t, cuda) {
                 let (x, Some(dx)) = (t.x.read(), t.x.grad_target()) else { return Ok(()) };
                 launch!(cuda, LINES.extreme_backward, this.grid(); x, t.y.read(), t.y.grad(), dx, this.count, this.width)
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(op, s, _) -> Lines { Lines::new(&op.axes, [s.x]) }
+            forward(this, t, wgpu) { this.find_extremes(wgpu, $largest, t.x.values(), [t.y.out(), Bound::NONE]) }
+            backward(this, t, wgpu) {
+                let own = wgpu.kernel("extreme_backward").read("x", t.x.values()).read("y", t.y.values()).read("dy", t.y.seeds());
+                this.run(own, ("dx", t.x.grad_out()))
             }
         });
 
@@ -155,7 +150,15 @@ macro_rules! extremes {
             init(op, s, _) -> Lines { Lines::new(&[op.axis], [s.x]) }
             forward(this, t, cuda) {
                 Domain::Ranked.watch_lines(cuda, t.x.read(), this.width, this.inner)?;
-                rank_lines(cuda, *this, $largest, t.x.read().at(), [0, t.y.overwrite().at()], 1)
+                this.launch_extremes(cuda, $largest, t.x.read().at(), [0, t.y.overwrite().at()])
+            }
+        });
+
+        wgpu_kernel!([[<Arg $operator>]] {
+            init(op, s, _) -> Lines { Lines::new(&[op.axis], [s.x]) }
+            forward(this, t, wgpu) {
+                Domain::Ranked.guard_lines(wgpu, t.x.values(), this.width, this.inner)?;
+                this.find_extremes(wgpu, $largest, t.x.values(), [Bound::NONE, t.y.out()])
             }
         });
 
@@ -175,9 +178,9 @@ macro_rules! extremes {
             pub fn [<$operator:lower>]<A, Place>(self, _axes: A) -> Tensor<'g, S::Rest, E>
             where
                 S: HasAll<A, Place> + Unambiguous<A>,
-                E: Float,
+                E: Number,
             {
-                $operator::new(positions::<S, A, Place>()).call(self.graph()).x(self).finish()
+                self.erase().reduction(positions::<S, A, Place>(), Merge::$operator).typed()
             }
 
             #[doc = concat!("The position of the first ", $word, " element along `axis`. A NaN is an error of the step.")]
@@ -195,9 +198,10 @@ macro_rules! extremes {
             pub fn [<arg $operator:lower>]<A: Axis, Place>(self, _axis: A) -> Tensor<'g, S::Without, i64>
             where
                 S: Has<A, Place> + Unambiguous<A>,
-                E: Float,
+                E: Number,
             {
-                [<Arg $operator>]::new(position::<S, A, Place>()).call(self.graph()).x(self).finish()
+                let (_caller, axis) = (self.graph().for_caller(), position::<S, A, Place>());
+                self.erase().ranked_for(axis, Merge::$operator).apply([<Arg $operator>]::new(axis)).typed()
             }
         }
     )* }};
@@ -206,6 +210,19 @@ macro_rules! extremes {
 extremes! {
     Max "max" "argmax" "largest" true derived => "7." at 1;
     Min "min" "argmin" "smallest" false defined => "1." at 0;
+}
+
+impl AnyTensor<'_> {
+    /// Floats that have their `extreme` along `axis` where this tensor does. Large integers would not stay apart as floats.
+    pub(crate) fn ranked_for(self, axis: usize, extreme: Merge) -> Self {
+        if self.element().is_float() {
+            return self;
+        }
+        let others = (0..self.rank()).filter(|&other| other != axis).collect();
+        let winners = self.folded(vec![axis], extreme).spread(others, AnyDims(self.dims()));
+        let wins = self.with(super::compare::Equal, winners).floats();
+        if extreme == Merge::Max { wins } else { -wins }.erase()
+    }
 }
 
 impl Derive for Max {
@@ -313,19 +330,46 @@ impl BackwardKernel for TopKKernel {
 }
 
 cuda_kernel!([TopK] {
-    init(op, s, _) -> (Lines, usize, bool) { (Lines::new(&[op.axis], [s.x, s.values, s.positions]), s.k.count(), !op.smallest) }
-    forward(&(lines, k, largest), t, cuda) {
-        Domain::Ranked.watch_lines(cuda, t.x.read(), lines.width, lines.inner)?;
-        rank_lines(cuda, lines, largest, t.x.read().at(), [t.values.overwrite().at(), t.positions.overwrite().at()], k)
+    init(op, s, cuda) -> (Lines, usize, bool, Sorting) {
+        let (lines, k) = (Lines::new(&[op.axis], [s.x, s.values, s.positions]), s.k.count());
+        let sorting = Sorting::new(lines.count, lines.width, k, 1 << u32::BITS)?;
+        cuda.reserve(Temporary::Kernel, sorting.bytes());
+        (lines, k, !op.smallest, sorting)
     }
-    backward(&(Lines { count, width, .. }, k, _), t, cuda) {
+    forward(&(lines, _, largest, sorting), t, cuda) {
+        Domain::Ranked.watch_lines(cuda, t.x.read(), lines.width, lines.inner)?;
+        let results = [t.values.overwrite().at(), t.positions.overwrite().at()];
+        sorting.rank(cuda, largest, t.x.read().at(), results, cuda.temporary(Temporary::Kernel, sorting.bytes())?)
+    }
+    backward(&(Lines { count, width, .. }, k, ..), t, cuda) {
         let Some(dx) = t.x.grad_mut() else { return Ok(()) };
         launch!(cuda, LINES.rank_backward, cuda.grid(count * k); t.positions.read(), t.values.grad(), dx, count, width, k)
     }
 });
 
+wgpu_kernel!([TopK] {
+    init(op, s, wgpu) -> (Lines, Sorting, [usize; 2]) {
+        let lines = Lines::new(&[op.axis], [s.x, s.values, s.positions]);
+        let sorting = Sorting { lines: lines.count, width: lines.width };
+        wgpu.reserve(Temporary::Kernel, Stored::I64.bytes_of(sorting.keys()));
+        (lines, sorting, [s.k.count(), (!op.smallest).into()])
+    }
+    forward(&(lines, sorting, [kept, is_descending]), t, wgpu) {
+        let (x, values) = (t.x.values(), t.values.out());
+        Domain::Ranked.guard_lines(wgpu, x, lines.width, lines.inner)?;
+        let first = wgpu.kernel("sort_runs").define("KEY", "rank_key").read("x", x).size("is_descending", is_descending);
+        let keys = sorting.sort(first, wgpu, wgpu.temporary(Temporary::Kernel, Stored::I64, sorting.keys())?)?;
+        let own = wgpu.kernel("take_sorted").sizes(["width", "kept"], [lines.width, kept]).read("keys", keys).read("x", x);
+        own.write("values", values).write("positions", t.positions.out()).run(values.count())
+    }
+    backward(&(lines, _, [kept, _]), t, wgpu) {
+        let own = wgpu.kernel("rank_backward").sizes(["width", "kept"], [lines.width, kept]).read("positions", t.positions.values());
+        own.read("dy", t.values.seeds()).write("dx", wgpu.zeroed(t.x.grad_out())?).run(lines.count * kept)
+    }
+});
+
 /// Ranked elements, and the positions that they had.
-type Ranked<'g, S, E> = (Tensor<'g, S, E>, Tensor<'g, S, i64>);
+pub(super) type Ranked<'g, S, E> = (Tensor<'g, S, E>, Tensor<'g, S, i64>);
 
 impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// The `k` largest elements along `axis`, from the largest down, and their positions.

@@ -5,7 +5,6 @@ use slotgrad_kernels::unary::Unary;
 use slotgrad_kernels::{IndexError, index};
 
 use super::support::*;
-use crate::Integer;
 use crate::axis::Leading;
 
 builtin!(Gather, ScatterAdd, OneHot);
@@ -43,7 +42,7 @@ impl Rules for Gather {
     }
 }
 
-fn check_indices(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
+pub(super) fn check_indices(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
     let along = x.axis(axis)?;
     let fits = |at: usize| at == axis || indices.axes()[at].size() <= x.axes()[at].size();
     ensure!(
@@ -218,24 +217,29 @@ impl Kernel for OneHotKernel {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
-    /// The kernels' `Picking`, but for the address of the indices, and the length of the `lost` that a scatter takes.
-    struct Picking([u64; 23], usize);
+    /// The kernels' `Picking`, but for the address of the indices, and how a scatter adds if its lines are long.
+    struct Picking([u64; 23], Option<SegmentSums>);
 
-    /// Up to so many terms, a sum in f32 needs no correction.
+    /// A line of up to so many terms is quicker to add in one thread than to sort, and its sums in `f32` need no correction.
     const FEW_TERMS: usize = 64;
 
     impl Picking {
-        fn new(x: &SlotSetup, indices: &SlotSetup, axis: usize) -> Self {
+        fn new(x: &SlotSetup, indices: &SlotSetup, axis: usize) -> Result<Self> {
             let (strides, picked) = (x.final_strides(), slotgrad_kernels::Axis::of(indices.sizes(), axis));
             let head =
                 words([0, indices.count(), picked.len, picked.inner, x.sizes()[axis], strides[axis], strides.len()]);
             let axes = (0..strides.len())
                 .rev()
                 .flat_map(|at| words([indices.sizes()[at], if at == axis { 0 } else { strides[at] }]));
-            let lost = if picked.len > FEW_TERMS { x.count() } else { 0 };
-            Self(joined(head.into_iter().chain(axes)), lost)
+            let sums = (picked.len > FEW_TERMS).then(|| SegmentSums::new(indices.count(), 1, [x.count(), 1]));
+            Ok(Self(joined(head.into_iter().chain(axes)), sums.transpose()?))
+        }
+
+        /// The elements of scratch that a scatter takes.
+        fn scratch(&self) -> usize {
+            self.1.map_or(0, SegmentSums::scratch)
         }
 
         fn with(&self, indices: Slice<'_, i64>) -> [u64; 23] {
@@ -250,21 +254,24 @@ mod cuda {
 
         fn gather(&self, cuda: &Raw, indices: Slice<'_, i64>, x: u64, y: Out, bytes: usize) -> Result<()> {
             let grid = cuda.grid(if y.is_wanted() { indices.count() } else { 0 });
-            launch!(cuda, INDEX.gather, grid; self.with(indices), x, y.address, bytes, y.adds)
+            launch!(cuda, INDEX.gather, grid; self.with(indices), x, y.at(), bytes, y.adds)
         }
 
         fn scatter_add(&self, cuda: &Raw, indices: Slice<'_, i64>, [values, sums, scratch]: [u64; 3]) -> Result<()> {
-            let lines = if sums == 0 { 0 } else { indices.count() / self.0[2].max(1) as usize };
-            let lost = if lines > 0 && self.1 > 0 { scratch } else { 0 };
-            cuda.fill_zeros(lost, if lost == 0 { 0 } else { self.1 * size_of::<f32>() })?;
-            launch!(cuda, INDEX.scatter_add, cuda.grid(lines); self.with(indices), values, sums, lost)
+            let count = if sums == 0 { 0 } else { indices.count() };
+            let Some(segments) = self.1 else {
+                return launch!(cuda, INDEX.scatter_lines, cuda.grid(count / self.0[2].max(1) as usize); self.with(indices), values, sums);
+            };
+            let places = segments.room_for_ids(scratch);
+            launch!(cuda, INDEX.scatter_places, cuda.grid(count); self.with(indices), places)?;
+            segments.add(cuda, places, Elements::of(values), 1.0, sums, scratch)
         }
     }
 
     cuda_kernel!([Gather] {
         init(op, s, _) -> Picking {
-            let own = Picking::new(s.x, s.indices, op.axis);
-            s.totals.resize_each(0, own.1);
+            let own = Picking::new(s.x, s.indices, op.axis)?;
+            s.totals.resize_each(0, own.scratch());
             own
         }
         forward(this, t, cuda) {
@@ -278,8 +285,8 @@ mod cuda {
 
     cuda_kernel!([ScatterAdd] {
         init(op, s, _) -> Picking {
-            let own = Picking::new(s.x, s.indices, op.axis);
-            s.scratch.resize_each(own.1, 0);
+            let own = Picking::new(s.x, s.indices, op.axis)?;
+            s.scratch.resize_each(own.scratch(), 0);
             own
         }
         forward(this, t, cuda) {
@@ -300,6 +307,90 @@ mod cuda {
             Index::Label.watch(cuda, indices, classes, None)?;
             launch!(cuda, INDEX.one_hot, cuda.grid(indices.count() * classes); indices, t.y.overwrite(), indices.count(), classes)
         }
+    });
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use super::*;
+    use crate::ops::gpu::wgpu::*;
+
+    /// A line of up to so many terms is quicker to add in one thread than to sort.
+    const FEW_TERMS: usize = 64;
+
+    struct Picking {
+        axes: Vec<[usize; 2]>,
+        /// The size and the stride of the picked axis in the source, and its size and stride among the indices.
+        sizes: [usize; 4],
+        /// How a scatter adds, if its lines are long.
+        segments: Option<SegmentSums>,
+    }
+
+    impl Picking {
+        fn new(x: &SlotSetup, indices: &SlotSetup, axis: usize) -> Self {
+            let (strides, picked) = (x.final_strides(), slotgrad_kernels::Axis::of(indices.sizes(), axis));
+            let axes =
+                (0..strides.len()).rev().map(|at| [indices.sizes()[at], if at == axis { 0 } else { strides[at] }]);
+            let segments =
+                (picked.len > FEW_TERMS).then(|| SegmentSums { count: indices.count(), bag_len: 1, width: 1 });
+            Self { axes: axes.collect(), sizes: [x.sizes()[axis], strides[axis], picked.len, picked.inner], segments }
+        }
+
+        fn scratch(&self) -> usize {
+            self.segments.map_or(0, SegmentSums::scratch)
+        }
+
+        fn kernel<'a>(&self, wgpu: &'a Wgpu, name: &'static str, indices: Bound) -> Dispatch<'a> {
+            let own = wgpu.kernel(name).list("axes", &self.axes).constant("RANK", self.axes.len());
+            own.sizes(["bound", "stride", "len", "inner"], self.sizes).read("indices", indices)
+        }
+
+        fn gather(&self, wgpu: &Wgpu, [indices, x, y]: [Bound; 3]) -> Result<()> {
+            self.kernel(wgpu, "gather", indices).read("x", x.of(y.element)).write("y", y).run(y.count())
+        }
+
+        fn scatter_add(&self, wgpu: &Wgpu, [indices, values, sums, scratch]: [Bound; 4]) -> Result<()> {
+            match self.segments {
+                Some(segments) => {
+                    segments.add(wgpu, self.kernel(wgpu, "picked_place", indices), (values, 1.0), sums, scratch)
+                }
+                None => {
+                    let own = self
+                        .kernel(wgpu, "scatter_lines", indices)
+                        .read("values", values)
+                        .write("sums", wgpu.zeroed(sums)?);
+                    own.run(if sums.is_there() { indices.count() / self.sizes[2].max(1) } else { 0 })
+                }
+            }
+        }
+    }
+
+    wgpu_kernel!([Gather] {
+        init(op, s, _) -> Picking {
+            let own = Picking::new(s.x, s.indices, op.axis);
+            s.totals.resize_each(0, own.scratch());
+            own
+        }
+        forward(this, t, wgpu) {
+            Index::Position.guard(wgpu, t.indices.values(), this.sizes[0], None)?;
+            this.gather(wgpu, [t.indices.values(), t.x.values(), t.y.out()])
+        }
+        backward(this, t, wgpu) { this.scatter_add(wgpu, [t.indices.values(), t.y.seeds(), t.x.grad_out(), t.totals.out()]) }
+    });
+
+    wgpu_kernel!([ScatterAdd] {
+        init(op, s, _) -> Picking {
+            let own = Picking::new(s.x, s.indices, op.axis);
+            s.scratch.resize_each(own.scratch(), 0);
+            own
+        }
+        forward(this, t, wgpu) {
+            let y = t.y.out();
+            Index::Position.guard(wgpu, t.indices.values(), this.sizes[0], None)?;
+            wgpu.copy(t.x.values(), y)?;
+            this.scatter_add(wgpu, [t.indices.values(), t.values.values(), Bound { adds: true, ..y }, t.scratch.out()])
+        }
+        backward(this, t, wgpu) { this.gather(wgpu, [t.indices.values(), t.y.seeds(), t.values.grad_out()]) }
     });
 }
 

@@ -104,14 +104,32 @@ macro_rules! norms {
         }
 
         cuda_kernel!([$operator] {
-            init(op, s, cuda) -> cuda::RowNorm { cuda::RowNorm::new(cuda, op.arranged(s.x, s.statistics)) }
+            init(op, s, cuda) -> cuda::RowNorm {
+                as_stored([s.x, s.y]);
+                cuda::RowNorm::new(cuda, op.arranged(s.x, s.statistics))
+            }
             forward(this, t, cuda) {
-                let read = [t.x.read().at(), t.weight.read().at(), 0 $(+ t.$bias.read().at())?];
-                this.forward(cuda, read, [t.y.overwrite().at(), t.statistics.overwrite().at()])
+                let parameters = [t.weight.read().at(), 0 $(+ t.$bias.read().at())?];
+                this.forward(cuda, t.x.floats(), parameters, t.y.out(), t.statistics.overwrite().at())
             }
             backward(this, t, cuda) {
-                let saved = [t.x.read().at(), t.weight.read().at(), t.statistics.read().at(), t.y.grad().at()];
-                this.backward(cuda, saved, [t.x.grad_target(), t.weight.grad_target(), None$(.or(t.$bias.grad_target()))?].map(Out::from))
+                let targets = [t.x.grad_out(), t.weight.grad_out(), None$(.or(t.$bias.grad_target()))?.into()];
+                this.backward(cuda, [t.x.floats(), t.y.grad_floats()], [t.weight.read().at(), t.statistics.read().at()], targets)
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(op, s, _) -> norm::LayerNorm {
+                let norm = op.arranged(s.x, s.statistics);
+                s.statistics.resize(4 * norm.rows);
+                norm
+            }
+            forward(this, t, wgpu) {
+                row_norm(wgpu, this, [t.x.values(), t.weight.values(), Bound::NONE$(.or(t.$bias.values()))?], t.y.out(), t.statistics.out())
+            }
+            backward(this, t, wgpu) {
+                let targets = [t.x.grad_out(), t.weight.grad_out(), Bound::NONE$(.or(t.$bias.grad_out()))?];
+                row_norm_backward(wgpu, this, [t.x.values(), t.weight.values(), t.statistics.values(), t.y.seeds()], targets)
             }
         });
     )*};
@@ -193,7 +211,7 @@ impl<'g> Standardized<'g> {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     pub struct RowNorm(norm::LayerNorm);
 
@@ -206,33 +224,35 @@ mod cuda {
 
         /// The grid for the gradients of the weight and the bias, and the bytes that it writes.
         fn partial_sums(&self, cuda: &Raw) -> (Grid, usize) {
-            let grid = cuda.columns(1, self.0.rows, self.0.width);
+            let grid = cuda.columns(1, self.0.rows, self.0.width.div_ceil(8));
             (grid, 2 * grid.count(1) * self.0.width * size_of::<f32>())
         }
 
-        pub fn forward(&self, cuda: &Raw, [x, weight, bias]: [u64; 3], [y, stash]: [u64; 2]) -> Result<()> {
+        pub fn forward(&self, cuda: &Raw, x: Elements, [weight, bias]: [u64; 2], y: Out, stash: u64) -> Result<()> {
             let norm::LayerNorm { rows, width, eps, centered } = self.0;
-            launch!(cuda, LAYER_NORM.layer_norm, Grid::lines(rows, width); centered, eps, x, weight, bias, y, stash, rows, width)
+            launch!(cuda, LAYER_NORM.layer_norm, Grid::lines(rows, width), packed [x, y] [width]; centered, eps, x, weight, bias, y, stash, rows, width)
         }
 
         pub fn backward(
             &self,
             cuda: &Raw,
-            [x, weight, stash, dy]: [u64; 4],
+            [x, dy]: [Elements; 2],
+            [weight, stash]: [u64; 2],
             [dx, dweight, dbias]: [Out; 3],
         ) -> Result<()> {
             let norm::LayerNorm { rows, width, centered, .. } = self.0;
             if dx.is_wanted() {
-                launch!(cuda, LAYER_NORM.layer_norm_backward, Grid::lines(rows, width); centered, x, weight, stash, dy, dx, rows, width)?;
+                launch!(cuda, LAYER_NORM.layer_norm_backward, Grid::lines(rows, width), packed [x, dy, dx] [width]; centered, x, weight, stash, dy, dx, rows, width)?;
             }
             if !dweight.is_wanted() && !dbias.is_wanted() {
                 return Ok(());
             }
             let (grid, bytes) = self.partial_sums(cuda);
             let sums = cuda.temporary(Temporary::Kernel, bytes)?;
-            launch!(cuda, LAYER_NORM.layer_norm_columns, grid; x, stash, dy, sums, rows, width)?;
-            let total = Transfer::new(&[grid.count(1), width], (F32, &[2 * width, 1]), (F32, &[0, 1]));
-            cuda.transfer(&total, sums, dweight).and_then(|()| cuda.transfer(&total, offset(sums, width), dbias))
+            launch!(cuda, LAYER_NORM.layer_norm_columns, grid, packed [x, dy] [width]; x, stash, dy, sums, rows, width)?;
+            let (sums, sizes) = (Elements::of(sums), [grid.count(1), width, 2 * width]);
+            cuda.sum_rows(sums, 0, sizes, 1.0, dweight)
+                .and_then(|()| cuda.sum_rows(sums.skip(width), 0, sizes, 1.0, dbias))
         }
     }
 }

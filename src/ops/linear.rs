@@ -89,18 +89,19 @@ impl BackwardKernel for LinearKernel {
     }
 }
 
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::ops::product::cuda::{Layer, backward, read};
+cuda_kernel!([Linear] {
+    init(_, s, cuda) -> Layer { Layer::new(cuda, None, None, operands!(init s, None, None)) }
+    forward(this, t, cuda) { this.forward(cuda, operands!(t, Elements::default()), t.y.out(), 0) }
+    backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad_floats(), 0) }
+    flops(this) { this.flops }
+});
 
-    cuda_kernel!([Linear] {
-        init(_, s, cuda) -> Layer { Layer::new(cuda, None, [s.x, s.weight], [])? }
-        forward(this, t, cuda) { this.forward(cuda, read!(t, 0), None, t.y.overwrite().at(), 0) }
-        backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad().at(), 0) }
-        flops(this) { this.flops }
-    });
-}
+wgpu_kernel!([Linear] {
+    init(_, s, wgpu) -> Layer { Layer::new(wgpu, None, None, [s.x, s.weight], [s.y])? }
+    forward(this, t, wgpu) { this.forward(wgpu, [t.x.values(), t.weight.values(), t.bias.values(), Bound::NONE], t.y.out()) }
+    backward(this, t, wgpu) { layer_backward!(this, t, wgpu, t.y.seeds()) }
+    flops(this) { this.flops }
+});
 
 /// The options of a [`linear`](Tensor::linear) layer whose outputs lie along `A`. A [`Dim`] gives the defaults.
 #[derive(Clone, Copy, Debug)]

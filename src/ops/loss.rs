@@ -29,7 +29,7 @@ impl Reduction {
     }
 
     /// Combines the losses of the samples. Their mean divides by `count`, and is 0 if that is.
-    pub(super) fn combine<'g, S: Shape>(self, each: Tensor<'g, S>, count: Tensor<'g, ()>) -> Tensor<'g, AnyShape> {
+    pub(crate) fn combine<'g, S: Shape>(self, each: Tensor<'g, S>, count: Tensor<'g, ()>) -> Tensor<'g, AnyShape> {
         match self {
             Self::Mean => (each.sum_all() / count.equal(0.0).select(f32::INFINITY, count)).with_axes(AnyShape),
             Self::Sum => each.sum_all().with_axes(AnyShape),
@@ -37,8 +37,8 @@ impl Reduction {
         }
     }
 
-    /// Its number in `loss.cu`.
-    #[cfg(feature = "cuda")]
+    /// Its number in the GPUs' kernels.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub(super) fn code(self) -> u32 {
         match self {
             Self::None => 0,

@@ -125,7 +125,7 @@ impl BackwardKernel for MatmulKernel {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     /// A batch of matrices, as cuBLAS takes them.
     fn matrices(tensor: &SlotSetup, strides: &[usize]) -> Option<Matrix> {
@@ -136,10 +136,10 @@ mod cuda {
         axes.try_fold(distance, |expected, (size, &stride)| (stride == expected).then_some(size * stride))?;
         let lies = |rows, row, columns, column| (column == 1 || columns == 1) && (rows == 1 || row >= columns);
         (lies(rows, row, columns, column) || lies(columns, column, rows, row)).then_some(Matrix {
-            address: 0,
             row,
             column,
             batch: distance,
+            ..dense(0, 0, 0)
         })
     }
 
@@ -151,46 +151,117 @@ mod cuda {
     }
 
     impl Batched {
-        fn new(cuda: &Raw, operands: [&mut SlotSetup; 2], y: &SlotSetup) -> Self {
+        fn new(cuda: &Raw, mut operands: [&mut SlotSetup; 2], y: &mut SlotSetup) -> Self {
             let (leading, &[rows, columns]) = y.sizes().split_last_chunk().expect("the signature asks for two axes");
             let (count, depth) = (leading.iter().product(), rows_and_width(operands[0].sizes()).1);
-            let flops = Flops::of_product(&[y.count(), depth], operands.each_ref().map(|tensor| tensor.needs_grad()));
-            cuda.reserve_product(operands[0].count() + operands[1].count() + y.count());
-            let operands = operands.map(|tensor| {
+            let needs_grad = operands.each_ref().map(|tensor| tensor.needs_grad());
+            let element = slot_type(cuda.operand_type());
+            let lying = operands.each_mut().map(|tensor| {
+                tensor.take_as(element);
+                tensor.accept_narrow_grad();
                 let (sizes, rank) = (tensor.sizes(), tensor.sizes().len());
                 let plain = dense(0, sizes[rank - 2], sizes[rank - 1]);
                 matrices(tensor, tensor.strides()).inspect(|_| tensor.accept_strides()).unwrap_or(plain)
             });
-            Self { sizes: [count, rows, depth, columns], operands, flops }
+            y.take_as_stored();
+            y.grad_element = element;
+            let flops = Flops::of_product(&[y.count(), depth], needs_grad);
+            let own = Self { sizes: [count, rows, depth, columns], operands: lying, flops };
+            let stored = |element: ElementType| Elements { address: 0, element: element.into() };
+            let results = [y.element(), operands[0].grad_element, operands[1].grad_element].map(stored);
+            let products =
+                own.products([stored(element); 3], results).into_iter().zip([true, needs_grad[0], needs_grad[1]]);
+            products
+                .filter(|(_, is_wanted)| *is_wanted)
+                .for_each(|((sizes, matrices), _)| cuda.reserve_product(sizes, matrices));
+            own
         }
 
-        fn at(&self, addresses: [u64; 2]) -> [Matrix; 2] {
-            [0, 1].map(|which| Matrix { address: addresses[which], ..self.operands[which] })
+        /// The sizes and the matrices of the products that give `y` and the gradients of `a` and `b`.
+        fn products(&self, [a, b, dy]: [Elements; 3], [y, da, db]: [Elements; 3]) -> [([usize; 4], [Matrix; 3]); 3] {
+            let [count, rows, depth, columns] = self.sizes;
+            let [a, b] = [(a, 0), (b, 1)].map(|(Elements { address, element }, which)| Matrix {
+                address,
+                element,
+                ..self.operands[which]
+            });
+            let dy = dense(dy, rows, columns);
+            [
+                (self.sizes, [a, b, dense(y, rows, columns)]),
+                ([count, rows, columns, depth], [dy, transposed(b), dense(da, rows, depth)]),
+                ([count, depth, rows, columns], [transposed(a), dy, dense(db, depth, columns)]),
+            ]
+        }
+
+        /// Runs the products whose results are wanted.
+        fn run(&self, cuda: &Raw, operands: [Elements; 3], results: [Out; 3]) -> Result<()> {
+            let mut wanted = self
+                .products(operands, results.map(|own| own.values))
+                .into_iter()
+                .zip(results)
+                .filter(|(_, to)| to.is_wanted());
+            wanted.try_for_each(|((sizes, [a, b, c]), to)| cuda.multiply(sizes, a, b, c, to.adds))
         }
     }
 
-    fn dense(address: u64, rows: usize, columns: usize) -> Matrix {
-        Matrix { address, row: columns, column: 1, batch: rows * columns }
+    fn dense(first: impl Pointer, height: usize, width: usize) -> Matrix {
+        Matrix { batch: height * width, ..rows(first, width) }
     }
 
     cuda_kernel!([Matmul] {
         init(_, s, cuda) -> Batched { Batched::new(cuda, [s.a, s.b], s.y) }
         forward(this, t, cuda) {
-            let ([_, rows, _, columns], [a, b]) = (this.sizes, this.at([t.a.read().at(), t.b.read().at()]));
-            cuda.multiply(this.sizes, a, b, dense(t.y.overwrite().at(), rows, columns), false)
+            this.run(cuda, [t.a.floats(), t.b.floats(), Elements::default()], [t.y.out(), Out::default(), Out::default()])
         }
         backward(this, t, cuda) {
-            let ([count, rows, depth, columns], [a, b]) = (this.sizes, this.at([t.a.read().at(), t.b.read().at()]));
-            let (dy, [da, db]) = (dense(t.y.grad().at(), rows, columns), [t.a.grad_target(), t.b.grad_target()].map(Out::from));
-            if da.is_wanted() {
-                cuda.multiply([count, rows, columns, depth], dy, transposed(b), dense(da.address, rows, depth), da.adds)?;
-            }
-            if db.is_wanted() {
-                cuda.multiply([count, depth, rows, columns], transposed(a), dy, dense(db.address, depth, columns), db.adds)?;
-            }
-            Ok(())
+            this.run(cuda, [t.a.floats(), t.b.floats(), t.y.grad_floats()], [Out::default(), t.a.grad_out(), t.b.grad_out()])
         }
         flops(this) { this.flops }
+    });
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use super::*;
+    use crate::ops::gpu::wgpu::*;
+
+    /// The distance between a tensor's matrices, if that is always the same.
+    fn distance(tensor: &SlotSetup) -> Option<usize> {
+        let leading = tensor.sizes().len() - 2;
+        let mut axes =
+            tensor.sizes().iter().zip(tensor.strides()).take(leading).rev().filter(|(size, _)| **size != 1).peekable();
+        let distance = axes.peek().map_or(0, |(_, stride)| **stride);
+        axes.try_fold(distance, |expected, (size, &stride)| (stride == expected).then_some(size * stride))
+            .map(|_| distance)
+    }
+
+    /// Takes a tensor as it lies if it can, and gives its matrices with their rows as the outer index.
+    fn matrices(tensor: &mut SlotSetup) -> Side {
+        let batch = distance(tensor).inspect(|_| tensor.accept_strides());
+        let ([rows, columns], strides) = (last_two(tensor.sizes()), last_two(&tensor.final_strides()));
+        Side::plain(batch.unwrap_or(rows * columns), (rows, strides[0]), (columns, strides[1]))
+    }
+
+    fn last_two(all: &[usize]) -> [usize; 2] {
+        *all.last_chunk().expect("the signature asks for two axes")
+    }
+
+    wgpu_kernel!([Matmul] {
+        init(_, s, wgpu) -> ([Product; 3], Flops) {
+            let ([rows, columns], [_, depth], needs_grad) = (last_two(s.y.sizes()), last_two(s.a.sizes()), [s.a.needs_grad(), s.b.needs_grad()]);
+            let count = s.y.sizes().iter().rev().skip(2).product();
+            let (a, b, dy) = (matrices(s.a), matrices(s.b), Side::plain(rows * columns, (rows, columns), (columns, 1)));
+            let all = [([a, b.transposed()], [rows, columns]), ([dy, b], [rows, depth]), ([a.transposed(), dy.transposed()], [depth, columns])];
+            let products = all.map(|(sides, [height, width])| Product { count, sides, result: [height * width, width] });
+            products.into_iter().zip([true, needs_grad[0], needs_grad[1]]).filter(|(_, is)| *is).try_for_each(|(own, _)| wgpu.prepare(own))?;
+            (products, Flops::of_product(&[s.y.count(), depth], needs_grad))
+        }
+        forward((products, _), t, wgpu) { wgpu.multiply(products[0], [t.a.values(), t.b.values(), t.y.out()], Epilogue::NONE) }
+        backward((products, _), t, wgpu) {
+            wgpu.multiply(products[1], [t.y.seeds(), t.b.values(), t.a.grad_out()], Epilogue::NONE)?;
+            wgpu.multiply(products[2], [t.a.values(), t.y.seeds(), t.b.grad_out()], Epilogue::NONE)
+        }
+        flops(this) { this.1 }
     });
 }
 

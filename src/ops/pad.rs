@@ -213,7 +213,7 @@ impl BackwardKernel for PadKernel {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     /// The kernels' `Remap`, its constant, and the elements of its input and its output.
     struct Remap([u64; 33], u64, [usize; 2]);

@@ -69,6 +69,6 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     /// Axis `i` of the result is axis `order[i]`.
     #[track_caller]
     pub(super) fn permuted(self, order: Vec<usize>) -> Tensor<'g, AnyShape, E> {
-        if order.is_sorted() { self.seen_as() } else { Permute::new(order).call(self.graph()).x(self).finish() }
+        Tensor::assume(self.erase().permuted(order))
     }
 }

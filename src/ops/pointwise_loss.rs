@@ -122,7 +122,7 @@ macro_rules! losses {
         impl Define for $operator {
             fn define<'g>(&self, t: Slots<'g, Self>) -> Results<'g, Self> {
                 let each = maskable(self.function(), t.x, t.target);
-                self.reduction.combine(each, each.graph().constant((), &[each.element_count() as f32]))
+                self.reduction.combine(each, each.erase().count_over(&Vec::from_iter(0..each.erase().rank())).to_f32())
             }
         }
 
@@ -213,7 +213,7 @@ losses! {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     #[derive(Clone, Copy)]
     struct Comparison {

@@ -1,7 +1,7 @@
 //! Random tensors and random choices, drawn anew in every pass.
 
 use super::support::*;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 use crate::graph::init::Rule;
 use crate::{Dims, GraphBuilder};
 
@@ -73,6 +73,32 @@ cuda_kernel!([Draw] {
     }
 });
 
+wgpu_kernel!([Draw] {
+    init(op, s, _) -> Rule { op.distribution.resolved(s.y.sizes()) }
+    forward(&rule, t, wgpu) {
+        let y = t.y.out();
+        let between = |name, low: f32, high: f32| wgpu.kernel(name).random(t.random).float("low", low).float("high", high).write("y", y);
+        let uniform = |low: f32, high: f32| between("draw_uniform", low, high).float("last", high.next_down().max(low));
+        let normal = |mean: f32, deviation: f32, low: f32, high: f32| {
+            let (deviation, [first, last]) = slotgrad_kernels::random::truncation(mean, deviation, low, high);
+            // A probability far out in a tail is too small for `f32`, but its logarithm is not.
+            let tails = [[first, last], [1.0 - last, 1.0 - first]].map(|[from, to]| {
+                let most = from.max(to).max(f64::MIN_POSITIVE);
+                [most.ln(), from / most, (to - from) / most, 0.0].map(|own| (own as f32).to_bits())
+            });
+            between("draw_normal", low, high).float("mean", mean).float("deviation", deviation).words("tails", tails)
+        };
+        let own = match rule {
+            Rule::Constant(value) => uniform(value, value),
+            Rule::Uniform { low, high } => uniform(low, high),
+            Rule::Normal { mean, deviation } => normal(mean, deviation, f32::NEG_INFINITY, f32::INFINITY),
+            Rule::TruncatedNormal { mean, deviation, low, high } => normal(mean, deviation, low, high),
+            _ => unreachable!("the rule has been resolved"),
+        };
+        own.run(y.count())
+    }
+});
+
 /// A class for each row of logits, drawn with the probabilities of its softmax.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample;
@@ -129,6 +155,17 @@ cuda_kernel!([Sample] {
         launch!(cuda, RANDOM.sample, Grid::blocks(rows); t.random, t.logits.read(), drawn, classes)?;
         let fault = cuda.fault(|[row, ..]| nothing_to_draw(row as usize))?;
         launch!(cuda, DEVICE.check_indices, Grid::blocks(rows.min(1)); drawn, rows, classes, false, 0i64, fault)
+    }
+});
+
+wgpu_kernel!([Sample] {
+    init(_, s, _) -> (usize, usize) { rows_and_width(s.logits.sizes()) }
+    forward(&(rows, classes), t, wgpu) {
+        let (logits, drawn) = (t.logits.values(), t.classes.out());
+        Domain::Logit.guard(wgpu, logits)?;
+        let own = wgpu.kernel("draw_class").define("ACROSS", "across_group").random(t.random).size("width", classes);
+        own.read("x", logits).write("classes", drawn).loops_long().run_groups(rows, 64)?;
+        check_indices(wgpu, drawn, classes, None, |[row, ..]| nothing_to_draw(row as usize))
     }
 });
 

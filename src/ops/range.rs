@@ -83,6 +83,11 @@ cuda_kernel!([Arange] {
     forward(&count, t, cuda) { launch!(cuda, INDEX.count_up, cuda.grid(count); 0usize, t.y.overwrite(), count) }
 });
 
+wgpu_kernel!([Arange] {
+    init(_, s, _) -> usize { s.y.count() }
+    forward(&count, t, wgpu) { wgpu.kernel("count_up").long("first", 0).write("y", t.y.out()).run(count) }
+});
+
 cuda_kernel!([Count] {
     init(_, s, _) -> usize { s.sizes.count() }
     forward(&count, t, cuda) { launch!(cuda, INDEX.count_up, cuda.grid(1); count, t.y.overwrite(), 1usize) }

@@ -5,6 +5,7 @@ use paste::paste;
 use slotgrad_kernels::copy::{Element::F32, Transfer};
 use slotgrad_kernels::unary::Unary;
 
+use super::fold::{Merge, Summable};
 use super::support::*;
 use crate::task::{Reduced, Store};
 
@@ -80,9 +81,18 @@ impl BackwardKernel for SumKernel {
 }
 
 cuda_kernel!([Sum] {
-    init(op, s, _) -> Summation { host::<SumKernel>(op, s)?.0 }
-    forward(this, t, cuda) { cuda.transfer(&this.gather, t.x.read(), Out::overwrite(t.y.overwrite())) }
-    backward(this, t, cuda) { cuda.transfer(&this.spread, t.y.grad(), t.x.grad_target().into()) }
+    init(op, s, _) -> Summation {
+        as_stored([s.x, s.y]);
+        Summation::new(&op.axes, s.x, s.y)
+    }
+    forward(this, t, cuda) { cuda.transfer(&this.gather, t.x.floats(), t.y.out()) }
+    backward(this, t, cuda) { cuda.transfer(&this.spread, t.y.grad_floats(), t.x.grad_out()) }
+});
+
+wgpu_kernel!([Sum] {
+    init(op, s, _) -> Summation { Summation::new(&op.axes, s.x, s.y) }
+    forward(this, t, wgpu) { wgpu.transfer(&this.gather, t.x.values(), t.y.out(), 1.0) }
+    backward(this, t, wgpu) { wgpu.transfer(&this.spread, t.y.seeds(), t.x.grad_out(), 1.0) }
 });
 
 over_axes! {
@@ -137,16 +147,22 @@ impl BackwardKernel for MeanKernel {
 }
 
 cuda_kernel!([Mean] {
-    init(op, s, _) -> Summation { host::<MeanKernel>(op, s)?.0 }
-    forward(this, t, cuda) { cuda.sum(&this.gather, t.x.read(), Out::overwrite(t.y.overwrite()), this.terms) }
-    backward(this, t, cuda) {
-        super::unary::cuda::apply(cuda, Unary::Div(this.terms), t.y.grad(), t.shares.overwrite())?;
-        cuda.transfer(&this.spread, t.shares.overwrite(), t.x.grad_target().into())
+    init(op, s, _) -> (Summation, Map) {
+        as_stored([s.x, s.y]);
+        let (count, summation) = (s.y.count(), host::<MeanKernel>(op, s)?.0);
+        let division = Map::unary(Unary::Div(summation.terms), count);
+        (summation, division)
+    }
+    forward((this, _), t, cuda) { cuda.sum(&this.gather, t.x.floats(), t.y.out(), this.terms) }
+    backward((this, division), t, cuda) {
+        let shares = t.shares.out();
+        division.forward(cuda, &[t.y.grad_floats()], shares)?;
+        cuda.transfer(&this.spread, shares, t.x.grad_out())
     }
 });
 
 macro_rules! reductions {
-    ($($operator:ident $name:literal: $rows:literal, $all:literal;)*) => { paste! { $(
+    ($($operator:ident $name:literal of $bound:ident by $call:expr, $rows:literal, $all:literal;)*) => { paste! { $(
         impl Rules for $operator {
             fn sizes(&self, s: Sizes<Self>) -> Result<()> {
                 s.y.set(without(s.x, &self.axes)?);
@@ -184,24 +200,34 @@ macro_rules! reductions {
             pub fn [<$operator:lower>]<A, Place>(self, _axes: A) -> Tensor<'g, S::Rest, E>
             where
                 S: HasAll<A, Place> + Unambiguous<A>,
-                E: Float,
+                E: $bound,
             {
-                $operator::new(positions::<S, A, Place>()).call(self.graph()).x(self).finish()
+                $call(self.erase(), positions::<S, A, Place>()).typed()
             }
 
             #[doc = concat!("The [`", $name, "`](Self::", $name, ") of all elements.")]
             #[track_caller]
             pub fn [<$operator:lower _all>](self) -> Tensor<'g, (), E>
             where
-                E: Float,
+                E: $bound,
             {
-                $operator::new((0..self.erase().rank()).collect()).call(self.graph()).x(self).finish()
+                $call(self.erase(), (0..self.erase().rank()).collect()).typed()
             }
         }
     )* }};
 }
 
+#[track_caller]
+fn summing(x: AnyTensor<'_>, axes: Vec<usize>) -> crate::Call<'_> {
+    x.reduction(axes, Merge::Sum)
+}
+
+#[track_caller]
+fn averaging(x: AnyTensor<'_>, axes: Vec<usize>) -> crate::Call<'_> {
+    x.apply(Mean::new(axes))
+}
+
 reductions! {
-    Sum "sum": "[3., 7.]", "[10.]";
-    Mean "mean": "[1.5, 3.5]", "[2.5]";
+    Sum "sum" of Summable by summing, "[3., 7.]", "[10.]";
+    Mean "mean" of Float by averaging, "[1.5, 3.5]", "[2.5]";
 }

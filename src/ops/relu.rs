@@ -82,15 +82,36 @@ cuda_kernel!([Relu] {
     init(_, s, _) -> usize {
         let count = s.x.count();
         s.mask.resize(if s.x.needs_grad() { count.div_ceil(32) } else { 0 });
+        as_stored([s.x, s.y]);
         share_order([s.x, s.y]);
         count
     }
     forward(&count, t, cuda) {
-        launch!(cuda, ELEMENTWISE.relu, cuda.grid(count.div_ceil(8)); t.x.read(), t.y.overwrite(), t.mask.overwrite(), count)
+        let y = t.y.out();
+        let x = t.x.floats().or(y);
+        launch!(cuda, ELEMENTWISE.relu, cuda.packs(count), packed [x, y] [count]; x, y, t.mask.overwrite(), count)
     }
     backward(&count, t, cuda) {
-        let Some(dx) = t.x.grad_target() else { return Ok(()) };
-        launch!(cuda, ELEMENTWISE.relu_backward, cuda.quads(count); t.mask.read(), t.y.grad(), dx, count)
+        let dx = t.x.grad_out();
+        let (dy, grid) = (t.y.grad_floats().or(dx), cuda.packs(if dx.is_wanted() { count } else { 0 }));
+        launch!(cuda, ELEMENTWISE.relu_backward, grid, packed [dy, dx] [count]; t.mask.read(), dy, dx, count)
+    }
+});
+
+wgpu_kernel!([Relu] {
+    init(_, s, _) -> usize {
+        let words = s.x.count().div_ceil(2048) * 64;
+        s.mask.resize(if s.x.needs_grad() { words } else { 0 });
+        share_order([s.x, s.y]);
+        words
+    }
+    forward(&words, t, wgpu) {
+        let y = t.y.out();
+        wgpu.kernel("relu").read("x", t.x.values().or(y)).write("y", y).write("mask", t.mask.out().of(Stored::I32)).run(words)
+    }
+    backward(_, t, wgpu) {
+        let (own, dx) = (wgpu.kernel("relu_backward").read("mask", t.mask.values().of(Stored::I32)), t.x.grad_out());
+        own.read("dy", t.y.seeds().or(dx)).write("dx", dx).run(dx.count())
     }
 });
 

@@ -103,7 +103,7 @@ impl GraphBuilder {
 
     /// Gives the last states and the stacked results of a `cell`, which takes the states and the items.
     #[track_caller]
-    fn rounds<'g>(
+    pub(crate) fn rounds<'g>(
         &'g self,
         sequences: List<'g>,
         scanned: Scanned,

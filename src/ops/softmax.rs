@@ -73,6 +73,15 @@ macro_rules! functions {
             }
         });
 
+        wgpu_kernel!([$operator] {
+            init(op, s, _) -> Lines { Lines::new(&[op.axis], [s.x, s.y]) }
+            forward(this, t, wgpu) { this.run(wgpu.kernel("softmax").define("IS_LOG", $log).read("x", t.x.values()), ("y", t.y.out())) }
+            backward(this, t, wgpu) {
+                let own = wgpu.kernel("softmax_backward").define("IS_LOG", $log).read("y", t.y.values()).read("dy", t.y.seeds());
+                this.run(own, ("dx", t.x.grad_out()))
+            }
+        });
+
         impl<S: Shape, E: Element> Tensor<'_, S, E> {
             $(#[$documentation])*
             ///

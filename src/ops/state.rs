@@ -76,9 +76,19 @@ cuda_kernel!([ReadState] {
     forward(&bytes, t, cuda) { cuda.copy(t.state.write(), t.y.overwrite(), bytes) }
 });
 
+wgpu_kernel!([ReadState] {
+    init(_, _, _) -> () {}
+    forward(_, t, wgpu) { wgpu.copy(t.state.out(), t.y.out()) }
+});
+
 cuda_kernel!([AssignState] {
     init(_, s, _) -> usize { s.x.count() * s.x.element().bytes() }
     forward(&bytes, t, cuda) { cuda.copy(t.x.read(), t.state.write(), bytes) }
+});
+
+wgpu_kernel!([AssignState] {
+    init(_, _, _) -> () {}
+    forward(_, t, wgpu) { wgpu.copy(t.x.values(), t.state.out()) }
 });
 
 impl<'g, S: Shape, E: Element> State<'g, S, E> {

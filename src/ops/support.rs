@@ -3,6 +3,7 @@
 pub(super) use serde::{Deserialize, Serialize};
 
 pub(super) use super::domain::{Domain, Index};
+pub(super) use super::positional::{Flags, Floats, Integers};
 pub(super) use super::rows::Rows;
 pub(super) use crate::axis::{AnyShape, Has, HasAll, LayerOutputs, SameAxes, Unambiguous, position, positions};
 pub(super) use crate::builder::dims::{AnyDim, AnyDims, DimsOf};
@@ -13,20 +14,27 @@ pub(super) use crate::task::{
     Setup, Sizes, SlotAxis, SlotSetup, Target, TensorType, View, ViewRule,
 };
 pub(super) use crate::{
-    AnyTensor, Axis, Change, Define, Derive, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Result, Results,
-    SameElement, Shape, Slots, Tensor, operator,
+    AnyTensor, Axis, Change, Define, Derive, Dim, Element, ElementType, Error, ErrorKind, Float, Init, Integer, Number,
+    Result, Results, SameElement, Shape, Slots, Tensor, operator,
 };
 
-#[cfg(feature = "cuda")]
-pub(crate) use super::gpu::cuda_kernel;
-
-#[cfg(not(feature = "cuda"))]
+/// Binds some operators to their CUDA kernel, as `gpu_kernel!` describes.
 macro_rules! cuda_kernel {
-    ($($ignored:tt)*) => {};
+    ($($all:tt)*) => {
+        #[cfg(feature = "cuda")]
+        $crate::ops::gpu::gpu_kernel!(cuda, $($all)*);
+    };
 }
 
-#[cfg(not(feature = "cuda"))]
-pub(crate) use cuda_kernel;
+/// The same for their WGSL kernel.
+macro_rules! wgpu_kernel {
+    ($($all:tt)*) => {
+        #[cfg(feature = "wgpu")]
+        $crate::ops::gpu::gpu_kernel!(wgpu, $($all)*);
+    };
+}
+
+pub(crate) use {cuda_kernel, wgpu_kernel};
 
 /// The order of an image's axes in memory that the spatial kernels take: batch, height, width, channels.
 pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
@@ -105,13 +113,6 @@ impl<'g, T, F> Tensor<'g, T, F> {
         F: SameElement<E>,
     {
         Tensor::assume(self.into())
-    }
-}
-
-impl<'g> AnyTensor<'g> {
-    /// The number of axes, or 0 after a mistake.
-    pub(super) fn rank(self) -> usize {
-        self.tensor_type().map_or(0, |own| own.rank())
     }
 }
 
@@ -229,6 +230,37 @@ macro_rules! example {
     };
 }
 
+/// An elementwise method for each variant of an operator that is an enum, with the argument and the result of its example.
+macro_rules! variant_methods {
+    ($operator:ident: $($(#[$documentation:meta])* $method:ident $variant:ident, $x:literal => $y:literal;)*) => {$(
+        $(#[$documentation])*
+        #[doc = example!($x, $method(), $y)]
+        #[track_caller]
+        pub fn $method(self) -> Self
+        where
+            E: Float,
+        {
+            $operator::$variant.call(self.graph()).x(self).finish()
+        }
+    )*};
+}
+
+/// The example in the documentation of a method: its axes, lines that end with `let y`, and the values of `y`.
+macro_rules! listing {
+    ($($axis:ident)*; $($line:literal)+ => $values:literal) => {
+        concat!(
+            "\n```\n# use slotgrad::prelude::*;\n",
+            $("# axes!(", stringify!($axis), ");\n",)*
+            "# let g = GraphBuilder::new();\n",
+            $($line, "\n",)+
+            "# let y = y.to_f32().output();\n# let y = Session::inference(g.build()?).build()?.predict(&Feed::new(), y)?.to_vec();\n",
+            "# let is_near = |y: &[f32], near: &[f32]| y.len() == near.len() && y.iter().zip(near).all(|(y, near)| (y - near).abs() < 1e-3);\n",
+            concat!("assert!(is_near(&y, &", $values, "));\n"),
+            "# Result::<()>::Ok(())\n```"
+        )
+    };
+}
+
 /// Evaluates `body` with `word` as the unsigned integer of an element's size, for kernels that only move elements.
 macro_rules! as_words {
     ($element:expr, |$word:ident| $body:expr) => {
@@ -244,4 +276,4 @@ macro_rules! as_words {
     };
 }
 
-pub(super) use {along_axis, as_words, attributes, example, over_axes};
+pub(super) use {along_axis, as_words, attributes, example, listing, over_axes, variant_methods};

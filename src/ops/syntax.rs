@@ -5,7 +5,6 @@ use paste::paste;
 use super::arithmetic::{Add, Div, Mul, Sub};
 use super::support::*;
 use super::unary::{AddScalar, DivScalar, MulScalar, SubScalar};
-use crate::Number;
 use crate::task::DynOperator;
 
 /// What arithmetic takes beside a tensor with the axes `S` and elements `E`: another like it, an integer, or an `f32` if
@@ -56,7 +55,7 @@ whole_numbers!(i32 i64 u8 u32 u64 usize);
 #[diagnostic::on_unimplemented(
     message = "this operation needs floating-point numbers, but the tensor holds `{E}`: convert it with `to_f32()`",
     label = "wrong element type",
-    note = "integers have `+`, `-`, `*` and comparisons"
+    note = "integers are divided with `floor_divide` and `remainder`"
 )]
 pub trait FloatOperand<'g, S, E>: TensorOrNumber<'g, S, E> {}
 

@@ -2,7 +2,10 @@
 
 use std::marker::PhantomData;
 
+use super::conv_transpose::ConvTranspose2d;
+use super::pool::AvgPool2d;
 use super::support::*;
+use super::{Conv2d, MaxPool2d};
 use crate::axis::{NoAxis, Undecided};
 
 /// A window over the axes `A`, such as `Window::new((Height, Width), 3).padding(1)`.
@@ -11,14 +14,48 @@ use crate::axis::{NoAxis, Undecided};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Window<A> {
-    pub(super) size: [usize; 2],
-    pub(super) stride: Option<[usize; 2]>,
-    pub(super) padding: [usize; 2],
-    pub(super) dilation: [usize; 2],
-    pub(super) ceil_mode: bool,
-    pub(super) count_padding: bool,
-    pub(super) output_padding: [usize; 2],
+    /// Each setting has a number for each of three axes. A window over fewer has its own last.
+    size: [usize; 3],
+    stride: Option<[usize; 3]>,
+    padding: [usize; 3],
+    dilation: [usize; 3],
+    ceil_mode: bool,
+    count_padding: bool,
+    output_padding: [usize; 3],
     axes: PhantomData<A>,
+}
+
+/// A window's settings along a height and a width, which is what the operators take.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane {
+    pub size: [usize; 2],
+    pub stride: Option<[usize; 2]>,
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub ceil_mode: bool,
+    pub count_padding: bool,
+    pub output_padding: [usize; 2],
+}
+
+impl Plane {
+    pub fn conv(self, groups: usize) -> Conv2d {
+        Conv2d { stride: self.stride.unwrap_or(ones()), padding: self.padding, dilation: self.dilation, groups }
+    }
+
+    pub fn conv_transpose(self, groups: usize) -> ConvTranspose2d {
+        let Self { stride, padding, output_padding, dilation, .. } = self;
+        ConvTranspose2d { stride: stride.unwrap_or(ones()), padding, output_padding, dilation, groups }
+    }
+
+    pub fn max_pool(self) -> MaxPool2d {
+        let Self { size, stride, padding, dilation, ceil_mode, .. } = self;
+        MaxPool2d { size, stride: stride.unwrap_or(size), padding, dilation, ceil_mode }
+    }
+
+    pub fn avg_pool(self) -> AvgPool2d {
+        let Self { size, stride, padding, ceil_mode, count_padding, .. } = self;
+        AvgPool2d { size, stride: stride.unwrap_or(size), padding, ceil_mode, count_padding }
+    }
 }
 
 /// A setting for each of the axes `A` of a [`Window`]: one number for all, or an array with one for each.
@@ -29,21 +66,22 @@ pub struct Window<A> {
 pub trait PerAxis<A>: Sealed {}
 
 pub trait Sealed {
-    fn pair(self) -> [usize; 2];
+    fn triple(self) -> [usize; 3];
 }
 
 impl<A> PerAxis<A> for usize {}
 impl<H: Axis, W: Axis> PerAxis<(H, W)> for [usize; 2] {}
+impl<D: Axis, H: Axis, W: Axis> PerAxis<(D, H, W)> for [usize; 3] {}
 
 impl Sealed for usize {
-    fn pair(self) -> [usize; 2] {
-        [self; 2]
+    fn triple(self) -> [usize; 3] {
+        [self; 3]
     }
 }
 
-impl Sealed for [usize; 2] {
-    fn pair(self) -> [usize; 2] {
-        self
+impl<const N: usize> Sealed for [usize; N] {
+    fn triple(self) -> [usize; 3] {
+        std::array::from_fn(|axis| self[(axis + N).saturating_sub(3)])
     }
 }
 
@@ -51,30 +89,30 @@ impl<A: Shape> Window<A> {
     /// A window of `size` positions along each of `axes`.
     pub fn new(_axes: A, size: impl PerAxis<A>) -> Self {
         Self {
-            size: size.pair(),
+            size: size.triple(),
             stride: None,
-            padding: [0; 2],
-            dilation: [1; 2],
+            padding: [0; 3],
+            dilation: [1; 3],
             ceil_mode: false,
             count_padding: true,
-            output_padding: [0; 2],
+            output_padding: [0; 3],
             axes: PhantomData,
         }
     }
 
     /// The distance from one window to the next. The default is 1 for a convolution, and the size for a pooling.
     pub fn stride(self, stride: impl PerAxis<A>) -> Self {
-        Self { stride: Some(stride.pair()), ..self }
+        Self { stride: Some(stride.triple()), ..self }
     }
 
     /// How far the input is extended at each end. The default is 0.
     pub fn padding(self, padding: impl PerAxis<A>) -> Self {
-        Self { padding: padding.pair(), ..self }
+        Self { padding: padding.triple(), ..self }
     }
 
     /// The distance between the positions that a window reads. The default is 1.
     pub fn dilation(self, dilation: impl PerAxis<A>) -> Self {
-        Self { dilation: dilation.pair(), ..self }
+        Self { dilation: dilation.triple(), ..self }
     }
 
     /// For a pooling: whether a last window may stick out of the padding. The default is no.
@@ -89,17 +127,40 @@ impl<A: Shape> Window<A> {
 
     /// For a transposed convolution: how many positions the output gains at its end. The default is 0.
     pub fn output_padding(self, output_padding: impl PerAxis<A>) -> Self {
-        Self { output_padding: output_padding.pair(), ..self }
+        Self { output_padding: output_padding.triple(), ..self }
+    }
+
+    /// The settings along the last two axes.
+    pub(super) fn plane(&self) -> Plane {
+        self.settings(|all, _| [all[1], all[2]])
+    }
+
+    /// The settings for an image of one row, which runs along the window's last axis, or else along the first of three.
+    pub(super) fn row(&self, is_last: bool) -> Plane {
+        self.settings(|all, neutral| [neutral, all[if is_last { 2 } else { 0 }]])
+    }
+
+    /// `pick` takes the numbers of a setting, and the one that has no effect.
+    fn settings(&self, pick: impl Fn([usize; 3], usize) -> [usize; 2]) -> Plane {
+        Plane {
+            size: pick(self.size, 1),
+            stride: self.stride.map(|stride| pick(stride, 1)),
+            padding: pick(self.padding, 0),
+            dilation: pick(self.dilation, 1),
+            ceil_mode: self.ceil_mode,
+            count_padding: self.count_padding,
+            output_padding: pick(self.output_padding, 0),
+        }
     }
 
     /// `x`, unless the window has an optional setting that is not among those `known` to the layer.
     #[track_caller]
     pub(super) fn admit<'g, S: Shape, E: Element>(&self, x: Tensor<'g, S, E>, known: &[&str]) -> Tensor<'g, S, E> {
         let settings = [
-            ("dilation", self.dilation != ones()),
+            ("dilation", self.dilation != [1; 3]),
             ("ceil_mode", self.ceil_mode),
             ("count_padding", !self.count_padding),
-            ("output_padding", self.output_padding != [0; 2]),
+            ("output_padding", self.output_padding != [0; 3]),
         ];
         match settings.into_iter().find(|(name, is_set)| *is_set && !known.contains(name)) {
             Some((name, _)) => x.fail(ErrorKind::Setting, format!("this layer's window has no `{name}`: leave it out")),
@@ -149,10 +210,35 @@ impl<N: Axis, C: Axis, L: Axis> Signals<L> for (N, C, L) {
     type Channel = C;
 }
 
+/// The shape of a batch of volumes, such as videos, whose last axes are `D`, `H` and `W`.
+#[diagnostic::on_unimplemented(
+    message = "a window over `({D}, {H}, {W})` needs a tensor with the five axes (batch, channels, {D}, {H}, {W})",
+    label = "its axes are `{Self}`",
+    note = "`permute` a volume whose channels come last, which costs nothing"
+)]
+pub trait Volumes<D, H, W>: Shape {
+    /// The first axis.
+    type Batch: Axis;
+    /// The second.
+    type Channel: Axis;
+}
+
+#[diagnostic::do_not_recommend]
+impl<N: Axis, C: Axis, D: Axis, H: Axis, W: Axis> Volumes<D, H, W> for (N, C, D, H, W) {
+    type Batch = N;
+    type Channel = C;
+}
+
 macro_rules! undecided {
     ($($axis:ty),*) => {$(
         #[diagnostic::do_not_recommend]
         impl<S: Shape> Images<$axis, $axis> for S {
+            type Batch = NoAxis;
+            type Channel = NoAxis;
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Volumes<$axis, $axis, $axis> for S {
             type Batch = NoAxis;
             type Channel = NoAxis;
         }

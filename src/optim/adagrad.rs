@@ -3,11 +3,10 @@
 use serde::{Deserialize, Serialize};
 use slotgrad_kernels::optimizer;
 
-#[cfg(feature = "cuda")]
-use super::cuda::{Rule, Settings, update};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+use super::gpu::{Rule, Settings, gpu_update};
 use super::rows::RowUpdate;
 use super::{Optimizer, Update, blend, check_settings, clipped, count_update, safe_rate, update_operator};
-use crate::ops::support::cuda_kernel;
 use crate::task::Sizes;
 use crate::{Define, Result, Results, Slots};
 
@@ -90,9 +89,11 @@ update_operator!(Adagrad, AdagradCall, "adagrad", { #[state] sum: Tensor<S>, }, 
     optimizer::Adagrad { rate_decay, eps, weight_decay }.update(engine, step, t.weight.write(), t.gradient.read(), t.sum.write())
 });
 
-cuda_kernel!([Adagrad] {
-    init(&Adagrad { rate_decay, eps, weight_decay, .. }, _, _) -> Settings {
-        Settings { rule: Rule::Adagrad, weight_decay, eps, momentum: 0.0, keeps: [rate_decay, 0.0] }
-    }
-    forward(this, t, cuda) { update!(this, t, cuda, t.sum.write().at(), 0, 0) }
-});
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+gpu_update!(
+    Adagrad,
+    |&Adagrad { rate_decay, eps, weight_decay, .. }| {
+        Settings { rule: Rule::Adagrad, weight_decay, eps, momentum: 0.0, keeps: [rate_decay, 0.0], uses: [true, false, false] }
+    },
+    [sum,,]
+);

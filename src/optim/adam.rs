@@ -3,10 +3,7 @@
 use serde::{Deserialize, Serialize};
 use slotgrad_kernels::optimizer;
 
-#[cfg(feature = "cuda")]
-use super::cuda::{Rule, Settings, update};
 use super::{Optimizer, Update, blend, check_settings, clipped, count_update, safe_rate, update_operator};
-use crate::ops::support::cuda_kernel;
 use crate::task::Sizes;
 use crate::{Define, Result, Results, Slots};
 
@@ -62,7 +59,8 @@ macro_rules! adam {
             }
 
             fn update(&self, update: &Update<'_>) {
-                // Only if the square is remembered for longer than the mean does it bound their quotient.
+                // The running square bounds the quotient of the mean by its root only if the square is remembered for
+                // longer than the mean.
                 let gain = self.eps.recip();
                 let decay_gain = if $decoupled || self.beta1.powi(2) < self.beta2 { 1.0 } else { gain };
                 let count = update.count(safe_rate(gain, decay_gain, self.weight_decay));
@@ -105,16 +103,15 @@ adam! {
     AdamW, AdamWCall, "adamw", decoupled: true, weight_decay: 0.01
 }
 
-cuda_kernel!([Adam] {
-    init(&Adam { beta1, beta2, eps, weight_decay, .. }, _, _) -> Settings {
-        Settings { rule: Rule::Adam, weight_decay, eps, momentum: 0.0, keeps: [beta1, beta2] }
-    }
-    forward(this, t, cuda) { update!(this, t, cuda, t.square.write().at(), t.mean.write().at(), 0) }
-});
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu {
+    use super::*;
+    use crate::optim::gpu::{Rule, Settings, gpu_update};
 
-cuda_kernel!([AdamW] {
-    init(&AdamW { beta1, beta2, eps, weight_decay, .. }, _, _) -> Settings {
-        Settings { rule: Rule::AdamW, weight_decay, eps, momentum: 0.0, keeps: [beta1, beta2] }
+    fn settings(rule: Rule, keeps: [f32; 2], eps: f32, weight_decay: f32) -> Settings {
+        Settings { rule, weight_decay, eps, momentum: 0.0, keeps, uses: [true, true, false] }
     }
-    forward(this, t, cuda) { update!(this, t, cuda, t.square.write().at(), t.mean.write().at(), 0) }
-});
+
+    gpu_update!(Adam, |op| settings(Rule::Adam, [op.beta1, op.beta2], op.eps, op.weight_decay), [square, mean,]);
+    gpu_update!(AdamW, |op| settings(Rule::AdamW, [op.beta1, op.beta2], op.eps, op.weight_decay), [square, mean,]);
+}

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use slotgrad_kernels::optimizer::sum_of_squares;
 
 use crate::graph::registry::builtin;
-use crate::ops::support::cuda_kernel;
+use crate::ops::support::{cuda_kernel, wgpu_kernel};
 use crate::task::{Cpu, Forward, Kernel, Mixing, Rules, Setup, SlotAxis};
 use crate::{Define, Error, ErrorKind, Result, Results, Slots, operator};
 
@@ -62,16 +62,28 @@ impl Kernel for GradientNorm {
     }
 }
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl GradientNorm {
+    fn describer(self) -> crate::gpu::faults::Describe {
+        match self {
+            Self::OfGradient => |_| Self::OfGradient.error(),
+            Self::OfResult => |_| Self::OfResult.error(),
+        }
+    }
+}
+
 cuda_kernel!([GradientNorm] {
     init(&op, s, _) -> (GradientNorm, usize) { (op, s.gradient.count()) }
     forward(&(op, count), t, cuda) {
-        let [_, site] = cuda.fault(match op {
-            GradientNorm::OfGradient => |_| GradientNorm::OfGradient.error(),
-            GradientNorm::OfResult => |_| GradientNorm::OfResult.error(),
-        })?;
+        let [_, site] = cuda.fault(op.describer())?;
         let norm = t.norm.overwrite().at();
         cuda.add_job(JobKind::Norm, count, &[norm], &[t.gradient.read().at(), norm, site])
     }
+});
+
+wgpu_kernel!([GradientNorm] {
+    init(&op, _, _) -> GradientNorm { op }
+    forward(op, t, wgpu) { wgpu.add_norm(t.gradient.values(), t.norm.out(), op.describer()) }
 });
 
 /// The joint norm of gradients that are to be multiplied by `scale`, and the scale that also clips them to `max_norm`.
@@ -126,6 +138,15 @@ cuda_kernel!([ClipScale] {
             norms, count, t.scale.read(), t.max_norm.read(), t.largest.read(), t.clipped_scale.overwrite(),
             t.norm.overwrite(), fault
         )
+    }
+});
+
+wgpu_kernel!([ClipScale] {
+    init(_, _, _) -> () {}
+    forward(_, t, wgpu) {
+        let own = wgpu.gathering("clip_scale", &Vec::from_iter(t.norms.map(|norm| norm.values())))?.fault(|_| too_large());
+        let own = own.read("scale", t.scale.values()).read("max_norm", t.max_norm.values()).read("largest", t.largest.values());
+        own.write("clipped", t.clipped_scale.out()).write("joint", t.norm.out()).loops_long().run(1)
     }
 });
 

@@ -6,13 +6,13 @@ mod adagrad;
 mod adam;
 pub(crate) mod average;
 pub(crate) mod clipping;
-#[cfg(feature = "cuda")]
-mod cuda;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod lazy_adam;
 mod lion;
 mod muon;
 mod rms_prop;
-mod rows;
+pub(crate) mod rows;
 mod schedule;
 mod sgd;
 
@@ -55,7 +55,7 @@ fn doubt_rate(rate: f32, workable: std::ops::RangeInclusive<f32>, usual: f32) ->
     (!workable.contains(&rate)).then(|| format!("the learning rate {rate:e} {effect}: start near {usual:e}"))
 }
 
-/// The same for a weight decay that is added to the gradient.
+/// The doubt about a weight decay that is added to the gradient, if it is implausibly large.
 fn doubt_decay(weight_decay: f32) -> Option<String> {
     (weight_decay >= 0.5).then(|| {
         format!("the weight decay {weight_decay} outweighs the loss, and pulls all weights to 0: start near 1e-4")
@@ -95,7 +95,8 @@ pub trait Optimizer: Send + Sync + 'static {
         None
     }
 
-    /// Whether it leaves a row alone whose gradient is zero, and can be given the others only.
+    /// Whether the optimizer leaves a row of a weight unchanged if that row's gradient is zero. It can then be given
+    /// only the other rows.
     #[doc(hidden)]
     fn updates_rows(&self) -> bool {
         false
@@ -117,7 +118,7 @@ pub struct Update<'g> {
     pub(crate) rate: Tensor<'g, ()>,
     pub(crate) scale: Tensor<'g, ()>,
     pub(crate) limit: Tensor<'g, ()>,
-    /// Counts the calls of built-in update operators, and has the least of their [`safe_rate`]s.
+    /// How many built-in updates have been added, and the least of their [`safe_rate`]s.
     pub(crate) built_in: &'g std::cell::Cell<(usize, f32)>,
 }
 

@@ -10,7 +10,7 @@ crate::axes!(Row, Column, Other);
 const COEFFICIENTS: [f32; 3] = [3.4445, -4.775, 2.0315];
 const ROUNDS: usize = 5;
 
-/// Moves a matrix along its momentum, after making all of that one's singular values about 1.
+/// Moves a matrix along its momentum, which is first orthogonalized so that all its singular values are about 1.
 ///
 /// It is for the matrices of hidden layers, and takes a convolution's filters as the rows of one. Give the embeddings, the
 /// last layer and all vectors to another optimizer, with [`group`](crate::session::SessionBuilder::group).

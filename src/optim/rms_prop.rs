@@ -3,13 +3,12 @@
 use serde::{Deserialize, Serialize};
 use slotgrad_kernels::optimizer::{self, RmsPropState};
 
-#[cfg(feature = "cuda")]
-use super::cuda::{Rule, Settings, update, used};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+use super::gpu::{Rule, Settings, gpu_update};
 use super::{
     Optimizer, Update, blend, check_settings, check_state, clipped, count_update, momentum_gain, safe_rate,
     update_operator,
 };
-use crate::ops::support::cuda_kernel;
 use crate::task::Sizes;
 use crate::{Define, Result, Results, Slots};
 
@@ -119,13 +118,18 @@ update_operator!(
     }
 );
 
-cuda_kernel!([RmsProp] {
-    init(&RmsProp { alpha, eps, momentum, centered, weight_decay, .. }, _, _) -> (Settings, bool) {
-        (Settings { rule: Rule::RmsProp, weight_decay, eps, momentum, keeps: [alpha; 2] }, centered)
-    }
-    forward(&(settings, centered), t, cuda) {
-        let mean = used(t.mean.write(), centered);
-        let velocity = used(t.velocity.write(), settings.momentum != 0.0);
-        update!(settings, t, cuda, t.square.write().at(), mean, velocity)
-    }
-});
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+gpu_update!(
+    RmsProp,
+    |&RmsProp { alpha, eps, momentum, centered, weight_decay, .. }| {
+        Settings {
+            rule: Rule::RmsProp,
+            weight_decay,
+            eps,
+            momentum,
+            keeps: [alpha; 2],
+            uses: [true, centered, momentum != 0.0],
+        }
+    },
+    [square, mean, velocity]
+);

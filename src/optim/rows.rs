@@ -10,14 +10,14 @@ use crate::task::{Cpu, Forward, Kernel, Setup};
 use crate::{Result, State, operator};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum RowUpdate {
+pub(crate) enum RowUpdate {
     Sgd,
     Adagrad { rate_decay: f32, eps: f32 },
     Adam { beta1: f32, beta2: f32, eps: f32 },
 }
 
 #[operator(RowUpdate, name = "row_update", no_grad)]
-pub(super) struct RowUpdateCall<S: Shape, G: Shape, R: Shape> {
+pub(crate) struct RowUpdateCall<S: Shape, G: Shape, R: Shape> {
     #[state]
     weight: Tensor<S>,
     #[state]
@@ -29,7 +29,7 @@ pub(super) struct RowUpdateCall<S: Shape, G: Shape, R: Shape> {
     second: Option<Tensor<S>>,
     #[input]
     gradient: Tensor<G>,
-    /// One more than the number of each row of the gradient. Those that are 0 come last.
+    /// For each row of the gradient, one more than its number in the table. Unused rows have 0, and come last.
     #[input]
     rows: Tensor<R, i64>,
     #[input]

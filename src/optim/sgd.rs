@@ -3,15 +3,14 @@
 use serde::{Deserialize, Serialize};
 use slotgrad_kernels::optimizer;
 
-#[cfg(feature = "cuda")]
-use super::cuda::{Rule, Settings, update, used};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+use super::gpu::{Rule, Settings, gpu_update};
 use super::rows::RowUpdate;
 use super::{
     Optimizer, Update, blend, check_settings, check_state, clipped, count_update, momentum_gain, safe_rate,
     update_operator,
 };
 use crate::error::ensure;
-use crate::ops::support::cuda_kernel;
 use crate::task::Sizes;
 use crate::{Define, Result, Results, Slots};
 
@@ -120,9 +119,12 @@ update_operator!(Sgd, SgdCall, "sgd", { #[state] velocity: Option<Tensor<S>>, },
     optimizer::Sgd { momentum, dampening, nesterov, weight_decay }.update(engine, step, t.weight.write(), t.gradient.read(), velocity)
 });
 
-cuda_kernel!([Sgd] {
-    init(&Sgd { momentum, dampening, nesterov, weight_decay, .. }, _, _) -> Settings {
-        Settings { rule: if nesterov { Rule::Nesterov } else { Rule::Sgd }, weight_decay, eps: 0.0, momentum, keeps: [dampening, 0.0] }
-    }
-    forward(this, t, cuda) { update!(this, t, cuda, 0, 0, used(t.velocity.write(), this.momentum != 0.0)) }
-});
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+gpu_update!(
+    Sgd,
+    |&Sgd { momentum, dampening, nesterov, weight_decay, .. }| {
+        let (rule, uses) = (if nesterov { Rule::Nesterov } else { Rule::Sgd }, [false, false, momentum != 0.0]);
+        Settings { rule, weight_decay, eps: 0.0, momentum, keeps: [dampening, 0.0], uses }
+    },
+    [,, velocity]
+);

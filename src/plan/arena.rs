@@ -24,7 +24,7 @@ pub(super) struct Block {
 /// The offset of each block, and the size of the arena.
 pub(super) type Packing = (Vec<usize>, usize);
 
-/// The blocks with the greatest are placed first.
+/// A sort key for blocks. Those with the greatest key are placed first.
 type Priority = fn(&Block) -> (usize, usize);
 
 /// The largest sum of blocks that are live together.
@@ -50,11 +50,12 @@ fn events(blocks: &[Block]) -> Vec<(usize, bool, usize)> {
 
 /// One block after the other, with no sharing.
 pub(super) fn stack(blocks: &[Block]) -> Packing {
-    let mut gaps = Gaps::default();
+    let mut gaps = FreeList::default();
     (blocks.iter().map(|block| gaps.take(block.bytes)).collect(), gaps.top)
 }
 
-/// `bound` is the blocks' lower bound. The search ends near it, or at any size up to `ample`.
+/// Searches for a tight packing. `bound` is the blocks' lower bound. The search stops early once a packing is within
+/// 0.5% of the bound, or takes at most `ample` bytes.
 pub(super) fn pack(blocks: &[Block], bound: usize, ample: usize) -> Packing {
     let (first, enough) = (sweep(blocks), ample.max(bound + bound / 200));
     if first.1 <= enough {
@@ -108,7 +109,7 @@ fn first_fit(blocks: &[Block], order: &[usize]) -> Packing {
 
 /// Goes through time as an allocator would, giving each block the smallest gap that holds it.
 fn sweep(blocks: &[Block]) -> Packing {
-    let (mut offsets, mut size, mut gaps) = (vec![0; blocks.len()], 0, Gaps::default());
+    let (mut offsets, mut size, mut gaps) = (vec![0; blocks.len()], 0, FreeList::default());
     for (_, is_end, index) in events(blocks).into_iter().filter(|event| blocks[event.2].bytes > 0) {
         if is_end {
             gaps.free(offsets[index], blocks[index].bytes);
@@ -122,13 +123,13 @@ fn sweep(blocks: &[Block]) -> Packing {
 
 /// The free runs below `top`. Everything above it is free too.
 #[derive(Default)]
-struct Gaps {
+struct FreeList {
     by_offset: BTreeMap<usize, usize>,
     by_size: BTreeSet<(usize, usize)>,
     top: usize,
 }
 
-impl Gaps {
+impl FreeList {
     fn take(&mut self, bytes: usize) -> usize {
         let Some(&(size, offset)) = self.by_size.range((bytes, 0)..).next() else {
             self.top += bytes;
@@ -156,7 +157,7 @@ impl Gaps {
         }
     }
 
-    /// The size of the gap that started at `offset`, or 0.
+    /// Removes the gap that starts at `offset` and returns its size, or 0 if there is none.
     fn remove(&mut self, offset: usize) -> usize {
         self.by_offset.remove(&offset).inspect(|&bytes| _ = self.by_size.remove(&(bytes, offset))).unwrap_or(0)
     }

@@ -15,15 +15,28 @@ use crate::task::{ElementType, Role, Slot, SlotSetup, View};
 use crate::transform::nodes::{Backward, GradientSum};
 
 impl Lowering<'_> {
-    /// `run` says which values it reads: in the backward pass, those that were not kept are computed again.
+    /// Adds the tasks of one backward node. With `Run::Replay`, the values that forward did not keep are computed again
+    /// first. `Run::First` is for a gradient inside the model, which reads the values of the first run.
     pub fn backward(&mut self, backward: Backward<'_>, run: Run) {
         let position = self.program.settled.producers[backward.outputs[0]].expect("it is an output");
         let node = &self.program.nodes[position];
         backward.terms.iter().for_each(|&term| self.values[term] = Some(self.home(term)));
+        if let Some(unit) = node.marks.unit.filter(|_| run == Run::Replay) {
+            self.gather_again(unit);
+        }
         self.enter(position);
         match node.operator.0.is_view() {
             true => self.view_backward(position, node, backward),
             false => self.kernel_backward(position, node, backward, run),
+        }
+    }
+
+    /// Gathers the sharded weights of a unit for its backward, unless that has been done. All of them come at once, whichever
+    /// this plan needs, since other ranks may have other plans.
+    fn gather_again(&mut self, unit: usize) {
+        for position in self.gathers.remove(&unit).into_iter().flatten() {
+            self.is_replayed[position] = true;
+            self.node(position, Run::Replay);
         }
     }
 
@@ -45,7 +58,7 @@ impl Lowering<'_> {
         self.schedule.copy(node, term, gradient, access);
     }
 
-    /// `tensor`, which is a gradient, in the given form.
+    /// The gradient `tensor` with this element type and layout on the current device. It is copied only if necessary.
     fn laid_out(&mut self, node: usize, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
         match tensor.element == element && self.schedule.fits(tensor, &layout) {
             true => Tensor { layout, ..*tensor },
@@ -95,7 +108,8 @@ impl Lowering<'_> {
                 self.enter(position);
             }
             let instance = self.instances[position].take().expect("the node is no view");
-            // All strips of a tensor are written in the same way, which the first finds out.
+            // The first strip finds out whether a gradient is overwritten or added to, and the later strips do the
+            // same. A weight is not cut into strips, so later strips add to its gradient.
             let mut terms = SmallVec::<[_; 8]>::from_iter(
                 targets.iter().map(|&(slot, term)| (term.filter(|_| !is_passed(slot)), None)),
             );
@@ -109,7 +123,8 @@ impl Lowering<'_> {
         }
     }
 
-    /// `terms` has, for each tensor of the node, the term that the kernel computes for it, and how earlier strips have written it.
+    /// Adds the backward task for one strip. For each tensor of the node, `terms` holds the gradient term that the
+    /// kernel computes, if any, and the access with which earlier strips wrote that term.
     fn run_kernel(
         &mut self,
         (position, node, instance): (usize, &Node, &Instance),
@@ -149,12 +164,15 @@ impl Lowering<'_> {
                         let is_first = !taken.contains(&target.buffer);
                         *earlier = Some(access);
                         taken.push(target.buffer);
+                        let is_first = is_first && (access == Access::Overwrite || !setup.only_overwrites_grad);
                         Some(
                             if is_first && target.element == setup.grad_element && self.schedule.fits(&target, &layout)
                             {
                                 Use { access, tensor: Tensor { layout, ..target } }
                             } else {
-                                // Another form or device, or the second `x` of `x * x`: written apart, and added afterwards.
+                                // The kernel cannot write this term directly: the target has another form or device, or
+                                // is already in use, as for the second `x` of `x * x`. So the term goes to a temporary
+                                // tensor, which is added afterwards.
                                 let tensor = self.schedule.allocate_like(&target, setup.grad_element, layout);
                                 deferred.push((tensor.clone(), target, access));
                                 Use { tensor, access: Access::Overwrite }

@@ -31,7 +31,7 @@ pub(super) fn fit(program: &Program<'_>, unchanged: Plan, budget: Budget) -> Res
     let mut candidates = Vec::<Candidate>::new();
     for runs in RUNS.into_iter().filter(|&runs| runs <= program.backward && !program.seeds.is_empty()) {
         let ends = cuts(&kept, &crossing, runs);
-        // At most eight lengths for each number of runs, the longest always among them.
+        // Try recomputing the first `count` runs, for at most eight values of `count`, including the largest.
         for count in (1..=ends.len()).rev().step_by(ends.len().div_ceil(8).max(1)) {
             if !candidates.iter().any(|other| other.ends == ends[..count]) {
                 let lowered = lower(&ends[..count])?;
@@ -96,7 +96,8 @@ fn profile(program: &Program<'_>) -> (Vec<usize>, Vec<usize>) {
     (kept, born)
 }
 
-/// The ends of all runs but the last: near equal shares of what is kept, where the least crosses.
+/// Cuts forward into `runs` runs, and returns the end of each but the last. Each cut is near an equal share of the kept
+/// bytes, at the place where the fewest bytes cross from one run to the next.
 fn cuts(kept: &[usize], crossing: &[usize], runs: usize) -> Vec<usize> {
     let share = kept[kept.len() - 1] / runs;
     let cut = |run: usize| {

@@ -1,7 +1,8 @@
 //! Decides where each gradient is written.
 //!
-//! The terms of a sum go straight into that sum's tensor: the first task overwrites it, and later ones add. The gradient of
-//! a permuted or reshaped tensor is a view of its input's. Any other is laid out as its value is.
+//! A gradient's *home* is the tensor that it is written to. The terms of a sum go straight into the sum's home: the
+//! first task overwrites it, and later ones add to it. The gradient of a permuted or reshaped tensor is a view of the
+//! gradient of its input. Any other gradient is laid out like its value.
 
 use foldhash::HashMap;
 
@@ -15,11 +16,13 @@ use crate::task::{ElementType, View};
 use crate::transform::Program;
 use crate::transform::nodes::{Backward, GradientSum};
 
+/// The buffer that each gradient is written to.
 #[derive(Default)]
 pub(super) struct Homes {
-    /// By gradient or term: what it is the gradient of, and the sum that it is written into, which may be itself.
+    /// For each value that is a gradient or a term of one: the value that it is the gradient of, and the sum that it is
+    /// written into, which may be itself.
     of: Vec<Option<(ValueId, ValueId)>>,
-    /// The gradients that are a view of a term of another.
+    /// Maps each gradient that needs no buffer of its own to the term that it is a view of, and to that view.
     views: HashMap<ValueId, (ValueId, View)>,
     tensors: HashMap<ValueId, Tensor>,
     /// By buffer: whether a task has written it yet.
@@ -112,10 +115,18 @@ impl Lowering<'_> {
     pub fn access(&mut self, gradient: &Tensor) -> Access {
         self.homes.is_written.resize(self.schedule.buffers.len(), false);
         let is_written = std::mem::replace(&mut self.homes.is_written[gradient.buffer], true);
-        match self.schedule.buffers[gradient.buffer].external {
-            _ if is_written => Access::Modify,
+        let buffer = &self.schedule.buffers[gradient.buffer];
+        let access = match buffer.external {
+            _ if is_written => return Access::Modify,
             Some(_) => Access::OverwriteOrAdd,
             None => Access::Overwrite,
+        };
+        if !self.program.goal.is_inspected {
+            return access;
         }
+        // The layers of an inspected plan may run in another order, so none is the first to write a gradient.
+        let layout = Layout::row_major(&[buffer.bytes / gradient.element.bytes()]);
+        self.schedule.zero(None, &Tensor { offset: 0, layout, ..*gradient }, access);
+        Access::Modify
     }
 }

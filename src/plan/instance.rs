@@ -38,7 +38,8 @@ pub(super) struct Instance {
     pub strips: Strips,
 }
 
-/// How a node's tensors are cut. That applies to those whose kernel has said that they are separable.
+/// How a node's tensors, other than its weights, are cut into strips: along `axis`, into `count` equal parts. The axis
+/// must be one that the kernel has declared separable.
 #[derive(Clone, Copy)]
 pub(super) struct Strips {
     axis: usize,
@@ -48,7 +49,8 @@ pub(super) struct Strips {
 impl Strips {
     const WHOLE: Self = Self { axis: 0, count: 1 };
 
-    /// Strips of about `elements` each, if the kernel that has made these `requests` can take them and would gain.
+    /// Chooses strips of about `elements` elements each. Returns `None` if the kernel that made these `requests` cannot
+    /// work on strips, or would gain nothing from them.
     fn of(node: &Node, requests: &[SlotRequest], elements: usize) -> Option<Self> {
         let slots = node.signature().slots().iter().zip(requests).filter(|(slot, _)| slot.role() != Role::Weight);
         let tensors = Vec::from_iter(slots.flat_map(|(_, request)| &request.tensors));
@@ -85,7 +87,7 @@ impl Strips {
 
 impl Lowering<'_> {
     pub fn instantiate(&mut self, position: usize) -> Result<()> {
-        let (node, started) = (&self.program.nodes[position], Instant::now());
+        let (node, started) = (&self.program.nodes[position], cfg!(not(target_family = "wasm")).then(Instant::now));
         let (processor, slots) = (self.program.processors[self.schedule.device], node.signature().slots());
         let init = |requests: &mut [SlotRequest]| {
             processor.kernel(
@@ -103,7 +105,7 @@ impl Lowering<'_> {
             Box::new(repeated)
         } else {
             let whole = init(&mut requests)?;
-            match processor.narrow_strip().and_then(|elements| Strips::of(node, &requests, elements)) {
+            match processor.narrow_storage().strip().and_then(|elements| Strips::of(node, &requests, elements)) {
                 Some(cut) => {
                     (requests, strips) = (self.requests(node, cut), cut);
                     init(&mut requests)?
@@ -112,7 +114,7 @@ impl Lowering<'_> {
             }
         };
         self.schedule.kernels.push(kernel);
-        self.schedule.init_times[position] = Some(started.elapsed());
+        self.schedule.init_times[position] = Some(started.map(|own| own.elapsed()).unwrap_or_default());
         slots.iter().zip(&requests).try_for_each(|(slot, request)| check_request(slot, request))?;
         let (kernel, (stashes, snapshots)) = (self.schedule.kernels.len() - 1, Default::default());
         self.instances[position] = Some(Instance { kernel, requests, stashes, snapshots, constants, strips });
@@ -134,7 +136,16 @@ impl Lowering<'_> {
                     Some(Tensor { layout, .. }) => Layout::dense(&layout.sizes, &layout.order()),
                     None => Layout::row_major(&strips.sizes(slot, self.program.types[value].by_axis())),
                 };
+                let stored = match &given {
+                    Some(given) => {
+                        let differs = given.element != element && self.schedule.fits(given, &given.layout);
+                        (given.element, differs.then(|| Box::new(given.layout.clone())))
+                    }
+                    None if self.narrow[value] => (ElementType::Bf16, None),
+                    None => (self.program.types[value].element(), None),
+                };
                 SlotSetup {
+                    stored,
                     held: given.map_or(element, |given| given.element),
                     is_narrow: self.narrow[value],
                     is_steady,
@@ -146,7 +157,7 @@ impl Lowering<'_> {
         node.signature().slots().iter().zip(&node.slots).map(request).collect()
     }
 
-    /// The sources that are the node's weights and states, if those are all steady ones.
+    /// The sources of the node's weights and states, or `None` unless all of them are steady (see `Goal::steady`).
     fn steady_sources(&self, node: &Node) -> Option<Vec<usize>> {
         let goal =
             Some(self.program.goal).filter(|goal| !goal.steady.is_empty() && goal.allows(Optimization::Packing))?;
@@ -156,7 +167,8 @@ impl Lowering<'_> {
             .collect()
     }
 
-    /// What the kernel keeps with the weight `value` in the slot at `index`, if anything.
+    /// The extra operand in which the kernel caches data derived from the weight `value`, such as its packed form, if
+    /// the kernel asked for one. `index` is the position of the weight's slot.
     pub fn kept(&mut self, node: &Node, index: usize, value: ValueId, setup: &SlotSetup) -> Option<Operand> {
         let (packing, device) = (setup.kept?, self.schedule.device);
         let layout = Layout::row_major(&[KEPT_HEADER + packing.len]);

@@ -24,7 +24,7 @@ pub(super) struct Lowering<'a> {
     pub program: &'a Program<'a>,
     pub recomputation: &'a Recomputation,
     pub needs_gradient: &'a [bool],
-    /// By value: whether it and its gradient are stored as `bf16`, though their type is `f32`.
+    /// For each value, whether it and its gradient are stored as `bf16`, although their type is `f32`.
     pub narrow: Vec<bool>,
     pub schedule: Schedule,
     /// Where each value is after forward, and after its node has been replayed in backward.
@@ -32,12 +32,14 @@ pub(super) struct Lowering<'a> {
     replayed_values: HashMap<ValueId, Tensor>,
     /// By node: whether it has been replayed.
     pub is_replayed: Vec<bool>,
+    /// By unit: the nodes that have gathered its weights in forward, and not yet in backward.
+    pub gathers: HashMap<usize, Vec<usize>>,
     pub homes: Homes,
-    /// For each node that is not a view.
+    /// For each node, its kernel and what that asked for. A view has none.
     pub instances: Vec<Option<Instance>>,
-    /// The copies made so far, by their source, layout and device.
-    conversions: HashMap<(Tensor, Layout, usize), Tensor>,
-    /// The buffers before this one are sources or folded.
+    /// The copies made so far, by their source, type, layout and device.
+    conversions: HashMap<(Tensor, ElementType, Layout, usize), Tensor>,
+    /// The first buffer that belongs to a step. Earlier ones hold what the caller gives, constants and folded results.
     first_step_buffer: usize,
 }
 
@@ -61,6 +63,7 @@ pub(super) fn lower(program: &Program<'_>, recomputation: &Recomputation) -> Res
         values: vec![None; count],
         replayed_values: HashMap::default(),
         is_replayed: vec![false; program.nodes.len()],
+        gathers: HashMap::default(),
         homes: Homes::of(program),
         instances: program.nodes.iter().map(|_| None).collect(),
         conversions: HashMap::default(),
@@ -72,7 +75,14 @@ pub(super) fn lower(program: &Program<'_>, recomputation: &Recomputation) -> Res
         (lowering.schedule.tasks.len(), lowering.schedule.buffers.len());
     (0..program.backward).filter(|&node| !constant[node]).try_for_each(|node| lowering.first_run(node))?;
     for (position, &value) in program.outputs.iter().enumerate() {
-        lowering.output(value, program.types[value].element(), goal.external_outputs.then(|| space::given(position)));
+        let lent =
+            goal.lent.iter().position(|&own| own == value).filter(|_| !program.outputs[..position].contains(&value));
+        let space = lent.map(|lent| space::arena(program.processors.len() + lent));
+        lowering.output(
+            value,
+            program.types[value].element(),
+            goal.external_outputs.then(|| space::given(position)).or(space),
+        );
     }
     lowering.schedule.backward = lowering.schedule.tasks.len();
     (program.backward..program.nodes.len())
@@ -183,6 +193,9 @@ impl Lowering<'_> {
         if !node.operator.0.is_view() {
             self.instantiate(position).map_err(|error| node.blame(error))?;
         }
+        if let Some(unit) = node.marks.unit.filter(|_| node.marks.gathers_again) {
+            self.gathers.entry(unit).or_default().push(position);
+        }
         self.node(position, Run::First);
         Ok(())
     }
@@ -194,7 +207,7 @@ impl Lowering<'_> {
             None => self.view(position, node, run),
             Some(mut instance) => {
                 let outputs = self.kernel(position, node, &mut instance, run);
-                // Only backward comes back to a node.
+                // The instance is needed again only if backward replays or differentiates this node.
                 let returns =
                     self.recomputation.may_replay(position) || node.outputs().any(|own| self.needs_gradient[own]);
                 self.instances[position] = returns.then_some(instance);
@@ -219,7 +232,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// The type in which an output of `node` is stored, which has been made as `tensor`.
+    /// The element type in which to store the output `value` of `node`, which was produced as `tensor`.
     fn stored(&self, node: &Node, value: ValueId, tensor: &Tensor) -> ElementType {
         let types = &self.program.types;
         // A view of a narrow weight is widened only by a kernel that cannot read it.
@@ -373,21 +386,23 @@ impl Lowering<'_> {
 
     /// `tensor` in the given form: itself if it has that form, or else a copy.
     pub fn conformed(&mut self, node: Option<usize>, tensor: &Tensor, element: ElementType, layout: Layout) -> Tensor {
-        if tensor.element != element {
-            // Not remembered: keeping a widened copy for backward would undo the saving of a narrow type.
+        let is_narrowed = tensor.element == ElementType::F32 && matches!(element, ElementType::Bf16 | ElementType::F16);
+        if tensor.element != element && !is_narrowed {
+            // This copy is not cached: keeping a widened copy until backward would undo the saving of a narrow type.
             return self.schedule.converted(node, tensor, element, layout);
         }
-        if self.schedule.fits(tensor, &layout) {
+        if !is_narrowed && self.schedule.fits(tensor, &layout) {
             return Tensor { layout, ..*tensor };
         }
-        // Nor is a repeated tensor remembered in full, or one in a block that is to keep nothing.
+        // Two more kinds of copy are not cached: the expansion of a broadcast tensor, and a copy inside a recomputed
+        // block, which must keep nothing for backward.
         let is_kept =
             tensor.layout.span() >= layout.count() && node.is_none_or(|node| !self.recomputation.is_in_block(node));
-        let key = (tensor.clone(), layout, self.schedule.device);
+        let key = (tensor.clone(), element, layout, self.schedule.device);
         if let Some(known) = self.conversions.get(&key) {
             return known.clone();
         }
-        let copy = self.schedule.converted(node, tensor, element, key.1.clone());
+        let copy = self.schedule.converted(node, tensor, element, key.2.clone());
         if is_kept {
             self.conversions.insert(key, copy.clone());
         }
@@ -410,7 +425,8 @@ impl Lowering<'_> {
     }
 }
 
-/// An empty list with just the room for the operands of a task of `node`. Plans hold very many.
+/// An empty list with exactly the capacity for the operands of a task of `node`. A plan holds very many of these lists,
+/// so spare capacity would add up.
 pub(super) fn operand_list(node: &Node) -> Vec<Operand> {
     let slots = node.signature().slots().iter().zip(&node.slots);
     Vec::with_capacity(slots.map(|(slot, values)| values.len() + usize::from(slot.role().is_hidden())).sum())

@@ -1,4 +1,7 @@
-//! From a program to a list of tasks over one arena.
+//! From a program to a plan: a list of tasks over one arena.
+//!
+//! A *task* is one run of a kernel, one copy or one clearing of memory. The *arena* is the single allocation on each
+//! device that holds the temporary buffers of a step. Buffers that are never live together may share a place in it.
 //!
 //! ```text
 //! Schedule: recomputation -> lowering -> reuse  (tasks over buffers)
@@ -40,9 +43,10 @@ pub(crate) use crate::transform::{Budget, Goal, Placement};
 use crate::transform::{Optimization, Program, transform};
 use recompute::Recomputation;
 use schedule::Schedule;
-use watched::{Infinities, Untried};
+use watched::{Infinities, UncheckedKernel};
 
-/// How a plan numbers the buffers that it runs on.
+/// A *space* is a piece of memory that a plan runs on, such as an arena, a weight or a gradient. Tasks refer to spaces
+/// by the numbers that this module assigns, and the executor lends the actual memory for each run.
 pub(crate) mod space {
     /// The plan's own constants.
     pub const CONSTANTS: usize = 0;
@@ -70,7 +74,7 @@ pub(crate) mod space {
         KINDS * position + 5
     }
 
-    /// What a kernel keeps, by its position in the plan's list.
+    /// Memory that a kernel keeps between runs, by its position in `Plan::kept`.
     pub fn kept(position: usize) -> usize {
         KINDS * position + 6
     }
@@ -84,40 +88,65 @@ pub(crate) mod space {
 pub(crate) struct Plan {
     pub tasks: Vec<Task>,
     pub kernels: Vec<Box<dyn AnyKernel>>,
-    /// Without the nodes that gradients are made of: a backward task belongs to the node of its forward.
+    /// The program's nodes, except for backward and gradient-sum nodes. A backward task belongs to its forward node.
     pub nodes: Vec<Node>,
     /// The constants that the passes have added.
     pub constants: Literal,
-    /// By node.
+    /// For each node, whether it runs in training or in evaluation mode.
     pub modes: Vec<Mode>,
     /// The tasks that run once, before the first step.
     pub folded: Range<usize>,
     pub forward: Range<usize>,
     pub backward: Range<usize>,
     pub outputs: Vec<PlacedOutput>,
-    /// What backward leaves of each table whose gradient goes by rows.
+    /// Where backward leaves the ids and the gradient of each lookup, for tables whose gradients are kept as rows.
     pub lookups: Vec<PlacedLookup>,
     pub kept: Vec<Kept>,
-    /// With transient gradients: each one's last moment, in order.
+    /// If gradients live in the arena: the point at which each is complete and its weight can be updated, earliest
+    /// first.
     pub completions: Vec<Completion>,
     /// The number of elements in each value of the program.
     pub counts: Vec<usize>,
-    /// By device.
+    /// For each device, the memory that the plan needs on it.
     pub footprints: Vec<Footprint>,
     pub buffers: Vec<PlacedBuffer>,
-    /// If the goal is inspected: each value of the graph and its gradient, where the plan has them.
+    /// If the goal is inspected: for each value of the graph, where it and its gradient lie, if the plan has them.
     pub tensors: Vec<[Option<PlacedTensor>; 2]>,
     /// By node: how long its kernel's `init` took.
     pub init_times: Vec<Option<Duration>>,
     /// By task: how long it took when it was last timed.
     pub times: Vec<Duration>,
-    /// Who made the infinities in its memory, while NaNs are being located.
+    /// For each task, the launches that it makes on an accelerator. It is empty until an accelerator has been asked.
+    pub launches: Vec<Vec<Launch>>,
+    /// While NaNs are being located: which operator made each infinity in the plan's memory.
     pub infinities: Infinities,
     /// By node, in a debug build: the users' kernels that have not run yet.
-    pub untried: Vec<Option<Box<Untried>>>,
+    pub untried: Vec<Option<Box<UncheckedKernel>>>,
     /// What an accelerator keeps from one run to the next.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     pub resident: Option<Box<dyn Any + Send>>,
+}
+
+/// One kernel, copy or call to a library that an accelerator starts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Launch {
+    /// The kernel's name, or the library's.
+    pub method: &'static str,
+    /// What it reads and writes of the task's tensors.
+    pub bytes: usize,
+    pub flops: u64,
+    pub units: Units,
+}
+
+/// The kind of hardware unit that does a launch's arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
+pub(crate) enum Units {
+    Plain,
+    /// Tensor cores, on `f32` that is rounded to 10 bits.
+    Tf32,
+    /// Tensor cores, on `bf16` or `f16`.
+    Narrow,
 }
 
 /// The bytes that a plan needs on one device.
@@ -137,9 +166,10 @@ pub(crate) struct Task {
     pub operands: Operands,
 }
 
+/// What a task does.
 pub(crate) enum Work {
     Kernel(usize, Pass),
-    /// From the first operand to the second. Only this reads the memory of another device.
+    /// Copies the first operand to the second. This is the only kind of task that may read another device's memory.
     Copy(Box<Transfer>),
     Zero,
     /// A copy that in-place reuse has made needless.
@@ -163,10 +193,12 @@ pub(crate) struct PlacedLookup {
     pub gradient: Region,
 }
 
-/// Memory in which a kernel keeps what it has made of some sources. It belongs to the session, so that all plans share it.
+/// Memory in which a kernel caches data derived from some sources, such as a packed weight. It belongs to the session,
+/// so that all of the session's plans share it.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Kept {
-    /// The graph's node, and the source that the kernel has asked for it with.
+    /// The key of this memory: the id of the graph's node, and the source of the weight that its kernel requested it
+    /// for.
     pub owner: (usize, usize),
     pub device: usize,
     pub form: u32,
@@ -174,12 +206,12 @@ pub(crate) struct Kept {
     pub sources: Vec<usize>,
 }
 
-/// A value or a gradient, as it lies.
+/// The place, element type and layout of a value or a gradient in memory.
 pub(crate) struct PlacedTensor {
     pub region: Region,
     pub element: ElementType,
     pub layout: Layout,
-    /// No task from this one on writes it.
+    /// The tensor is complete before the task with this index: neither that task nor a later one writes it.
     pub whole_at: usize,
 }
 
@@ -235,7 +267,7 @@ impl Plan {
 
     /// Takes the nodes of the program that the plan was made from.
     fn with_nodes(mut self, program: Program<'_>) -> Self {
-        self.untried = Untried::list(&program);
+        self.untried = UncheckedKernel::list(&program);
         let mut positions = Vec::with_capacity(program.nodes.len());
         self.nodes.reserve_exact(program.nodes.iter().filter(|node| !node.is_gradient()).count());
         for (node, time) in program.nodes.into_iter().zip(std::mem::take(&mut self.init_times)) {
@@ -269,7 +301,7 @@ impl Plan {
         self.kept.iter().filter(|kept| kept.device == device).map(|kept| kept.bytes).sum()
     }
 
-    /// The host's memory that holds the plan itself, but for what kernels keep behind pointers.
+    /// The bytes of host memory that the plan's own data structures take, not counting what kernels allocate.
     pub fn bookkeeping_bytes(&self) -> usize {
         let task = |task: &Task| match task.work {
             Work::Copy(_) => size_of::<Task>() + task.operands.bytes() + size_of::<Transfer>(),
@@ -285,13 +317,13 @@ impl Plan {
     }
 
     /// Whether other ranks take part in a task.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn is_collective(&self, task: usize) -> bool {
         let Task { node, work, .. } = &self.tasks[task];
         matches!(work, Work::Kernel(..)) && node.is_some_and(|node| self.nodes[node].marks.is_collective)
     }
 
-    /// The arithmetic of a task.
+    /// The number of floating-point operations in a task.
     pub fn flops(&self, task: &Task) -> u64 {
         match task.work {
             Work::Kernel(kernel, pass) => self.kernels[kernel].flops(pass),

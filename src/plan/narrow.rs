@@ -4,6 +4,7 @@
 //! or a loss reads stays `f32`, and so do sums, probabilities, outputs and all that no weight has a part in, such as angles.
 
 use crate::graph::{SourceKind, ValueId};
+use crate::task::erased::NarrowStorage;
 use crate::task::signature::Flag;
 use crate::task::{ElementType, Role};
 use crate::transform::nodes::Backward;
@@ -14,8 +15,8 @@ const FEWEST_ELEMENTS: usize = 1 << 14;
 
 pub(super) fn choose(program: &Program<'_>) -> Vec<bool> {
     let (goal, count, forward) = (program.goal, program.types.len(), &program.nodes[..program.backward]);
-    let narrows = program.processors.iter().all(|processor| processor.narrow_strip().is_some());
-    // A gradient inside the model is an ordinary value.
+    let narrows = program.processors.iter().all(|processor| processor.narrow_storage() != NarrowStorage::None);
+    // Nothing is narrowed if the model computes gradients in forward, since those are ordinary values.
     if !narrows || !goal.allows(Optimization::NarrowStorage) || forward.iter().any(|node| Backward::of(node).is_some())
     {
         return vec![false; count];
@@ -24,7 +25,7 @@ pub(super) fn choose(program: &Program<'_>) -> Vec<bool> {
         program.source_of(value).is_some_and(|own| matches!(goal.graph.sources[own].kind, SourceKind::Weight(_)))
     };
     let is_wide = |value: ValueId| program.types[value].element() == ElementType::F32;
-    // A view is stored where the value is that it looks at.
+    // A view shares the storage of its base, the value that it is a view of, so both get the same type.
     let (mut bases, mut is_learned) = (Vec::from_iter(0..count), Vec::from_iter((0..count).map(is_weight)));
     let mut narrow = vec![false; count];
     for node in forward {
@@ -38,7 +39,7 @@ pub(super) fn choose(program: &Program<'_>) -> Vec<bool> {
             let is_exact = !operator.is_total()
                 || [Flag::Logits, Flag::Probabilities, Flag::Target].iter().any(|flag| slot.has(flag));
             if slot.role() == Role::Output {
-                // By the largest size, so that a smaller batch never needs more than the largest does.
+                // Judge by the largest size, so that a smaller batch never needs more memory than the largest one.
                 let is_large = goal.graph.values[program.namesake(value)].largest.count() >= FEWEST_ELEMENTS;
                 narrow[value] = follows && is_wide(value) && is_large && !is_exact && operator.reduction().is_none();
             } else if is_exact && slot.role().is_read() {

@@ -13,7 +13,7 @@ use crate::graph::Literal;
 use crate::task::Bags;
 use crate::task::frame::{Access, Operand, Operands, Part, Region};
 
-/// The least that the arenas of `devices` could together hold the schedule's buffers in.
+/// A lower bound on the total size of the arenas, on all `devices`, that can hold the schedule's buffers.
 pub(super) fn lower_bound(schedule: &Schedule, devices: usize) -> usize {
     let lifetimes = schedule.lifetimes();
     (0..devices).map(|device| arena::lower_bound(&blocks(schedule, &lifetimes, device, false).1)).sum()
@@ -35,7 +35,7 @@ fn blocks(
     live.unzip()
 }
 
-/// The plan has no nodes yet.
+/// Assigns the addresses. The plan's `nodes` are left empty, for `Plan::with_nodes` to fill in.
 pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
     let (goal, devices) = (program.goal, program.processors.len());
     let mut addresses = Vec::from_iter(
@@ -110,6 +110,7 @@ pub(super) fn place(program: &Program<'_>, schedule: Schedule) -> Result<Plan> {
         tensors,
         init_times: schedule.init_times,
         times: Vec::new(),
+        launches: Vec::new(),
         infinities: Default::default(),
         untried: Vec::new(),
         resident: None,

@@ -1,4 +1,5 @@
-//! Decides which values backward computes again, rather than have forward keep them.
+//! Decides which values backward computes again, so that forward need not keep them. Running a forward node again
+//! during backward is called a *replay*.
 
 use crate::graph::{Node, SourceKind, ValueId};
 use crate::task::{Role, Slot};
@@ -8,11 +9,14 @@ use crate::transform::{Optimization, Program, Settled};
 const SMALLEST_CHEAP_BYTES: usize = 256 << 10;
 
 pub(super) struct Recomputation {
-    /// For each node, its block. A block keeps only what comes into it.
+    /// For each node, the recomputed block that it belongs to, if any. Only a block's inputs are kept for backward.
     blocks: Vec<Option<usize>>,
-    /// For each node, whether its readers get a replay of it. Its own backward needs none.
+    /// For each node, whether it is cheap enough to replay for the backward of the nodes that read its outputs. Its own
+    /// backward needs no replay.
     cheap: Vec<bool>,
     producers: Vec<Option<usize>>,
+    /// For each node, the [unit](crate::graph::Marks::unit) that its replays serve.
+    units: Vec<Option<usize>>,
 }
 
 impl Recomputation {
@@ -42,18 +46,23 @@ impl Recomputation {
                 read_in_backward[value] |= is_read_through || (has_backward && node.keeps(slot, needs_gradient));
             }
         }
+        let is_worth_it = program.goal.budget.is_some() || program.processors.iter().all(|own| own.recomputes_freely());
         let mut cheap = vec![false; program.nodes.len()];
         for (position, node) in forward.iter().enumerate().filter(|(position, _)| blocks[*position].is_none()) {
-            cheap[position] = if node.operator.0.is_view() {
+            cheap[position] = if node.marks.is_collective {
+                node.marks.gathers_again
+            } else if node.operator.0.is_view() {
                 node.reads().take(1).any(|value| producers[value].is_some_and(|producer| cheap[producer]))
                     || (program.goal.allows(Optimization::CheapRecomputation) && converts_a_weight(program, node))
             } else {
                 program.goal.allows(Optimization::CheapRecomputation)
+                    && is_worth_it
                     && node.outputs().any(|value| read_in_backward[value] && !program.outputs.contains(&value))
                     && costs_no_memory(program, node, needs_gradient)
             };
         }
-        Self { blocks, cheap, producers: producers.clone() }
+        let units = program.nodes.iter().map(|node| node.marks.unit).collect();
+        Self { blocks, cheap, producers: producers.clone(), units }
     }
 
     pub fn is_in_block(&self, node: usize) -> bool {
@@ -66,7 +75,7 @@ impl Recomputation {
 
     /// Whether, in backward, the node `reader` gets `value` from a replay of its producer.
     pub fn is_replayed_for(&self, value: ValueId, reader: usize) -> bool {
-        self.producers[value].is_some_and(|producer| {
+        self.producers[value].filter(|&producer| self.units[producer] == self.units[reader]).is_some_and(|producer| {
             self.cheap[producer] || (self.is_in_block(producer) && self.blocks[producer] == self.blocks[reader])
         })
     }
@@ -78,7 +87,7 @@ fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) 
         Role::Output => !node.keeps(slot, needs_gradient),
         role => !role.is_read() || node.keeps(slot, needs_gradient) || !program.is_computed(value),
     };
-    // By the largest size, so that a smaller batch never keeps more than the largest does.
+    // Judge by the largest size, so that a smaller batch never keeps more than the largest one.
     let is_large =
         |value: ValueId| program.goal.graph.values[program.namesake(value)].largest.bytes() >= SMALLEST_CHEAP_BYTES;
     node.operator.0.is_cheap()
@@ -86,7 +95,7 @@ fn costs_no_memory(program: &Program<'_>, node: &Node, needs_gradient: &[bool]) 
         && node.bindings().all(is_kept)
 }
 
-/// Whether a view gives a weight another element type. To keep that would be to hold the weight twice.
+/// Whether `view` casts a weight to another element type. Keeping the result would hold the weight twice.
 fn converts_a_weight(program: &Program<'_>, view: &Node) -> bool {
     let Some((input, output)) = view.reads().next().zip(view.outputs().next()) else { return false };
     program

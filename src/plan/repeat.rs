@@ -15,7 +15,8 @@ use crate::task::layout::Layout;
 use crate::transform::Program;
 use crate::transform::scan::Loop;
 
-/// What stands for the kernel of a loop. Each operand of its task is a space of the inner plan.
+/// Takes the place of a kernel for a loop: it holds the plan of the cell, which the device runs once per round. Each
+/// operand of the loop's task serves as one space of that inner plan.
 pub(crate) struct Repeated {
     pub plan: Plan,
     /// The tasks that run once, at the start, and those of each round.
@@ -23,7 +24,7 @@ pub(crate) struct Repeated {
     pub round: Range<usize>,
     pub length: usize,
     pub is_reversed: bool,
-    /// By operand: its space, and whether that is only the present round's row of it.
+    /// For each operand, the space that it serves as, and whether that space is only the current round's row of it.
     pub spaces: Vec<(usize, bool)>,
     pub table: SpaceTable,
 }
@@ -73,7 +74,7 @@ impl Repeated {
     }
 }
 
-/// The task that copies a tensor with the type of `like` to a region, or else clears that.
+/// A task that copies a tensor with the type of `like` into the region `to`, or clears `to` if `from` is `None`.
 fn copy(like: &PlacedOutput, from: Option<Region>, to: Region, access: Access) -> Result<Task> {
     let (element, layout) = (like.element, Layout::row_major(&like.sizes));
     let parts = from.map(|from| (from, Access::Read)).into_iter().chain([(to, access)]);

@@ -20,7 +20,8 @@ struct Groups {
 }
 
 pub(super) fn share(schedule: &mut Schedule, nodes: &[Node]) {
-    // Copies go first, since a kernel that works in place writes where two buffers might else have stayed equal.
+    // Copies are dropped first. A kernel that works in place overwrites its operand, which could prevent a copy of that
+    // operand from sharing its buffer.
     merge_each(schedule, drop_copy);
     merge_each(schedule, |schedule, groups, time| work_in_place(schedule, groups, time, nodes));
 }
@@ -56,7 +57,8 @@ impl Groups {
         writes.last().copied().unwrap_or(usize::MAX)
     }
 
-    /// Whether `new`, first written at `time`, has the very form of `old`, and both are the arena's to place.
+    /// Whether `new` is first written at `time`, has the same device, element type and layout as `old`, and both are
+    /// whole buffers of the arena that may be merged.
     fn are_alike(&self, schedule: &Schedule, old: &Tensor, new: &Use, time: usize) -> bool {
         let is_free = |tensor: &Tensor| {
             let born = self.lifetimes[tensor.buffer].map_or(0, |lifetime| lifetime.first);
@@ -74,7 +76,8 @@ impl Groups {
             && is_free(&new.tensor)
     }
 
-    /// At most one of the two is written later, since neither may be written while the other is live.
+    /// Merges the buffer `new` into `old`. At most one of the two is written after `time`, since neither may be written
+    /// while the other is live, so the group takes that one's list of writes.
     fn merge(&mut self, old: usize, new: usize, time: usize) {
         self.leader[new] = old;
         let last = self.last(old).max(self.last(new));

@@ -19,14 +19,14 @@ pub(super) struct Schedule {
     /// Where forward and backward begin. The tasks before forward are folded: they run once.
     pub forward: usize,
     pub backward: usize,
-    /// These stay whole until the end: the program's outputs, and then the ids and the gradient of each of its lookups.
+    /// Tensors that stay live until the end: the program's outputs, and then the ids and the gradient of each lookup.
     pub outputs: Vec<Tensor>,
     pub kept: Vec<Kept>,
     /// Each source whose gradient lives in the arena, its value and that gradient.
     pub transient_gradients: Vec<(usize, Tensor, Tensor)>,
     /// If the goal is inspected: each value and its gradient.
     pub inspected: Vec<[Option<Tensor>; 2]>,
-    /// By node.
+    /// For each node, how long its kernel's `init` took.
     pub init_times: Vec<Option<Duration>>,
     /// The device on which new buffers are made.
     pub device: usize,
@@ -35,7 +35,7 @@ pub(super) struct Schedule {
 pub(super) struct Buffer {
     pub bytes: usize,
     pub device: usize,
-    /// The space outside the arena that this is, if it is one.
+    /// If the buffer lies outside the arena, the number of its space.
     pub external: Option<usize>,
     pub purpose: Purpose,
     pub owner: Owner,
@@ -45,7 +45,7 @@ pub(super) struct Buffer {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tensor {
     pub buffer: usize,
-    /// In elements.
+    /// Where the tensor starts in its buffer, counted in elements.
     pub offset: usize,
     pub element: ElementType,
     pub layout: Layout,
@@ -59,6 +59,7 @@ pub(super) struct Task {
     pub operands: Vec<Operand>,
 }
 
+/// What a task does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Work {
     Kernel(usize, Pass),
@@ -76,6 +77,7 @@ pub(super) struct Operand {
     pub gradient: Option<Use>,
 }
 
+/// A tensor of a task, and what the task may do to it.
 #[derive(Clone)]
 pub(super) struct Use {
     pub tensor: Tensor,

@@ -8,7 +8,7 @@ use crate::transform::nodes::Backward;
 
 /// The operator that made an infinity from finite numbers.
 #[derive(Clone)]
-pub(crate) struct Maker {
+pub(crate) struct InfinityOrigin {
     pub node: Node,
     /// The tensor and the element, in words.
     pub place: String,
@@ -16,16 +16,16 @@ pub(crate) struct Maker {
 
 /// The regions into which tasks have written infinities, oldest first. Those that came from the data have no maker.
 #[derive(Default)]
-pub(crate) struct Infinities(Vec<(Region, Option<Maker>)>);
+pub(crate) struct Infinities(Vec<(Region, Option<InfinityOrigin>)>);
 
 impl Infinities {
-    pub fn note(&mut self, region: Region, maker: Option<Maker>) {
+    pub fn note(&mut self, region: Region, maker: Option<InfinityOrigin>) {
         self.0.retain(|(other, _)| *other != region);
         self.0.push((region, maker));
     }
 
     /// The maker of the infinity that `region` is known to hold. Memory is used again, so the latest note counts.
-    pub fn maker(&self, region: Region) -> Option<&Maker> {
+    pub fn maker(&self, region: Region) -> Option<&InfinityOrigin> {
         let overlaps = |other: &Region| {
             other.space == region.space
                 && other.start < region.start + region.len
@@ -35,15 +35,15 @@ impl Infinities {
     }
 }
 
-/// How a plan uses a user's kernel.
-pub(crate) struct Untried {
+/// Describes a user's kernel that has not run yet, so that a debug build can check it at its first use.
+pub(crate) struct UncheckedKernel {
     /// For each operand of the node: its type, and whether the plan computes its gradient with this kernel.
     pub operands: Vec<(TensorType, bool)>,
     /// For each output, whether a gradient reaches it.
     pub reached: Vec<bool>,
 }
 
-impl Untried {
+impl UncheckedKernel {
     /// An entry for each node that the plan keeps. A release build has none.
     pub(super) fn list(program: &Program<'_>) -> Vec<Option<Box<Self>>> {
         let is_tried = |node: &Node| node.operator.0.is_tried_at_first_use() && node.outputs().next().is_some();

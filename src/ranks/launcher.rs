@@ -12,9 +12,23 @@ const COUNTS: [(&str, &str); 4] = [
     ("SLURM_STEP_NUM_TASKS", "Slurm"),
 ];
 
-/// The variables that hold a process's own rank. Launchers that leave it to MPI to learn the number set only these.
+/// The variables that hold a process's own rank. Some launchers set only one of these, and leave it to MPI to learn the
+/// number of ranks.
 const RANKS: [&str; 7] =
     ["PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK"];
+
+/// Whether a launcher says that this process has this `number` among the ranks on its machine.
+#[cfg(feature = "cuda")]
+pub(crate) fn is_local_rank(number: usize) -> bool {
+    let names = [
+        "SLURM_LOCALID",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MPI_LOCALRANKID",
+        "PALS_LOCAL_RANKID",
+    ];
+    names.iter().any(|name| std::env::var(name).is_ok_and(|text| text.trim().parse() == Ok(number)))
+}
 
 /// What a launcher says about the job.
 pub(super) enum Launcher {
@@ -35,14 +49,15 @@ impl Launcher {
             return Ok(ranking);
         };
         match text.trim().parse() {
-            // A later rank shows that this count is of an outer launcher, which has started the real one.
+            // A count of 1 beside a rank above 0 comes from an outer launcher, which has started the real one.
             Ok(1) => Ok(ranking.filter(|_| rank.is_some_and(|(_, rank)| rank > 0))),
             Ok(count @ 2..) => Ok(Some(Self::Counting(launcher, count))),
             _ => bail!(Ranks, "{name} is `{text}`, but must be the number of ranks: unset it, or use a launcher"),
         }
     }
 
-    /// Fails unless the program sees all the ranks that were started. `library` is its MPI, if it has one.
+    /// Fails unless the number of ranks that the program has `seen` fits what the launcher has started. `library` is
+    /// the name of the program's MPI, if it has one.
     pub fn check(&self, seen: usize, library: Option<&str>) -> Result<()> {
         let (started, is_seen, if_alone) = match *self {
             Self::Counting(launcher, count) => {

@@ -1,45 +1,63 @@
-//! A group of processes, and the collectives among them.
+//! Groups of ranks, and the collectives among them. A *rank* is one process or thread of a job, and a *collective* is
+//! an operation, such as a sum, that all ranks of a group call together.
 //!
 //! Each collective starts with a meeting, in which the ranks compare what they are about to do. Ranks that have gone
 //! different ways get an error there, where MPI would hang or mix up their data.
 
 mod launcher;
+mod mesh;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod part;
 #[cfg(test)]
 #[path = "../../tests/distributed/threads.rs"]
+mod tests;
 mod threads;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
+#[cfg(feature = "cuda")]
+pub(crate) use launcher::is_local_rank;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 #[cfg(feature = "cuda")]
 use slotgrad_kernels::cuda::Nccl;
 
 use self::launcher::Launcher;
-pub(crate) use self::part::Part;
-use crate::error::{ensure, lock};
+pub(crate) use self::mesh::Mesh;
+pub(crate) use self::part::{Block, Part, Partition};
+use crate::error::{bail, ensure, lock};
 use crate::{Error, ErrorKind, Graph, Result};
 
-/// What carries the collectives of one group. Each call returns when this rank's part in it is done.
+/// Carries out the collectives of one group, over MPI or between threads. Each call returns when this rank's part in it
+/// is done.
 pub(crate) trait Transport: Send + Sync {
-    /// The largest of each word. Waiting here for a slower rank leaves the processor to other threads.
+    /// Returns the maximum over the ranks of each of the `words`. While it waits for a slower rank, it leaves the
+    /// processor to other threads.
     fn meet(&self, words: Header) -> Header;
     fn sum(&self, values: &mut [f32]);
     fn sum_wide(&self, values: &mut [f64]);
+    /// Sums `all` over the ranks, and gives each rank, in `own`, only the range of that sum which `place` assigns to
+    /// it.
+    fn scatter_sum(&self, all: &[f32], own: &mut [f32], place: &dyn Fn(usize) -> Range<usize>);
     fn broadcast(&self, bytes: &mut [u8], root: usize);
-    /// Puts each rank's `own` bytes at its `place` in `all`, which has at most `i32::MAX`.
+    /// Puts each rank's `own` bytes at its `place` in `all`. `all` has at most `i32::MAX` bytes, and already holds this
+    /// rank's own.
     fn gather(&self, own: &[u8], all: &mut [u8], place: &dyn Fn(usize) -> Range<usize>);
     /// A new transport among the ranks that give the same `colour`, in their present order.
     fn split(&self, colour: usize) -> Arc<dyn Transport>;
+    /// Calls `work` under the same timeout as the calls above. It is for work that waits for other ranks outside this
+    /// transport, as NCCL's calls do.
+    #[cfg(feature = "cuda")]
+    fn watch(&self, work: &mut dyn FnMut());
 }
 
-/// What a rank brings to a meeting: its tag with its rank, and its details. Each is followed by its negative, so
-/// that the largest words give the least too.
+/// What a rank brings to a meeting: one word with its tag and its rank, and one with a hash of the collective's
+/// details. Each is followed by its negative, so that one maximum over the ranks yields both the largest and the
+/// smallest.
 pub(crate) type Header = [i64; 4];
 
 macro_rules! tags {
@@ -67,7 +85,9 @@ tags! {
     Metrics "is summing numbers",
     Barrier "is at a barrier",
     Measuring "is measuring the link",
-    Leaving "has ended",
+    ExitGuard "has ended",
+    Passing "is handing values between two stages",
+    Stuck "is stuck, or slower than SLOTGRAD_TIMEOUT allows",
 }
 
 impl Tag {
@@ -76,14 +96,15 @@ impl Tag {
         [who, -who, details, -details]
     }
 
-    /// Fails unless all headers at a meeting were alike. `met` has their largest words.
+    /// Fails unless all ranks came to a meeting with the same tag and details. `met` is the word-by-word maximum of
+    /// their headers.
     pub fn check(self, rank: usize, met: Header) -> Result<()> {
         let fix = "all ranks must make the same calls in the same order";
         let own = ACTIVITIES[self as usize];
         if let Some(other) = [met[0], -met[1]].into_iter().find(|who| who >> 32 != self as i64) {
             let (activity, other) = (ACTIVITIES.get((other >> 32) as usize), other & 0xffff_ffff);
             let message = match activity.copied().unwrap_or("is running another version of slotgrad") {
-                activity if activity == ACTIVITIES[Self::Leaving as usize] => {
+                activity if activity == ACTIVITIES[Self::ExitGuard as usize] => {
                     format!("rank {other} has ended while rank {rank} {own}: if it failed, its own message says why")
                 }
                 activity => format!("rank {rank} {own}, but rank {other} {activity}: {fix}"),
@@ -99,12 +120,12 @@ impl Tag {
     }
 }
 
-/// What is done to some buffers.
+/// The collective that is to be run on some buffers.
 #[derive(Clone, Copy)]
 pub(crate) enum Exchange {
     /// Their floats are summed over the ranks.
     AllReduce,
-    /// They get the bytes that this rank has.
+    /// They are overwritten with the bytes that the rank of this number has.
     Broadcast(usize),
 }
 
@@ -117,11 +138,12 @@ pub struct Ranks(Arc<Group>);
 struct Group {
     rank: usize,
     count: usize,
-    /// `None` for one rank, and for ranks that are only pretended, to plan for them.
+    /// `None` for a group of one rank, and for a pretended group, which exists only so that plans can be made for it.
     transport: Option<Mutex<Arc<dyn Transport>>>,
     job: Arc<Job>,
-    /// The tensor, data and gradient groups that have been made of this one.
-    meshes: Mutex<Vec<[Ranks; 3]>>,
+    /// The meshes that have been made of this group. Their `world` is left empty here, because it would be this very
+    /// group, and the cycle would never be freed.
+    meshes: Mutex<Vec<Mesh>>,
     #[cfg(feature = "cuda")]
     nccl: OnceLock<Nccl>,
 }
@@ -129,25 +151,30 @@ struct Group {
 /// What all groups of this process have in common.
 #[derive(Default)]
 pub(crate) struct Job {
-    /// Among all ranks, and among those of this machine.
+    /// This process's number among all ranks, and among the ranks of its machine.
     pub rank: usize,
     pub local_rank: usize,
     /// How many other ranks may run on the very cores that this one may.
     pub rivals: usize,
-    /// Why the ranks can no longer be in step.
+    /// The error that has put the ranks out of step, if one has. Every later collective then fails.
     pub failure: OnceLock<Error>,
 }
 
-/// The ranks of a job as a grid.
-#[derive(Clone, Default)]
-pub(crate) struct Mesh {
-    pub world: Ranks,
-    /// Those that see the same samples as this one, and hold the other parts of the model.
-    pub tensor: Ranks,
-    /// Those that hold the same part of the model, and see other samples.
-    pub data: Ranks,
-    /// The same again, for the communication thread, whose collectives keep no order with the caller's.
-    pub gradients: Ranks,
+/// The range of number `part` when `0..len` is cut into `count` parts. If `count` does not divide `len`, the first
+/// parts are longer by one.
+pub(crate) fn share_of(part: usize, count: usize, len: usize) -> Range<usize> {
+    let start = |part: usize| len / count * part + part.min(len % count);
+    start(part)..start(part + 1)
+}
+
+/// How long a rank waits for the others.
+fn timeout() -> Result<Duration> {
+    let Some(text) = std::env::var_os("SLOTGRAD_TIMEOUT") else { return Ok(Duration::from_secs(1800)) };
+    let text = text.to_string_lossy();
+    match text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
+        Some(timeout) if !timeout.is_zero() => Ok(timeout),
+        _ => bail!(Setting, "SLOTGRAD_TIMEOUT is `{text}`, but must be a positive number of seconds"),
+    }
 }
 
 impl Ranks {
@@ -156,7 +183,6 @@ impl Ranks {
     ///
     /// It is an error if the launcher belongs to another MPI than the program's, or if the feature `mpi` is off.
     pub fn world() -> Result<Self> {
-        #[cfg(test)]
         if let Some(world) = threads::world() {
             return Ok(world);
         }
@@ -220,7 +246,7 @@ impl Ranks {
         Self::new(rank, count, None, Arc::default())
     }
 
-    /// What joins the ranks' GPUs, once a session has needed it.
+    /// The NCCL communicator between the ranks' GPUs. It is set when a session first needs it.
     #[cfg(feature = "cuda")]
     pub(crate) fn nccl(&self) -> &OnceLock<Nccl> {
         &self.0.nccl
@@ -231,41 +257,13 @@ impl Ranks {
         self.0.job.rank == 0
     }
 
-    /// The part of `0..len` that falls to `rank`. The first ranks get one more where it does not divide.
+    /// The part of `0..len` that falls to `rank`.
     pub(crate) fn share_of(&self, rank: usize, len: usize) -> Range<usize> {
-        let start = |rank: usize| len / self.count() * rank + rank.min(len % self.count());
-        start(rank)..start(rank + 1)
+        share_of(rank, self.count(), len)
     }
 
-    /// Arranges the ranks in groups of `tensor_ranks` neighbours.
-    pub(crate) fn mesh(&self, tensor_ranks: usize) -> Result<Mesh> {
-        let (rank, count) = (self.rank(), self.count());
-        if count == 1 && tensor_ranks > 0 {
-            return Ok(Mesh::default());
-        }
-        // Ranks that ask for different groups must all hear of it, whether or not their own could be made.
-        self.collective(Tag::Building, [tensor_ranks, 0], |_| {})?;
-        ensure!(
-            count.is_multiple_of(tensor_ranks),
-            Setting,
-            "{count} ranks do not make groups of {tensor_ranks} for `Parallel::tensor`: start a multiple of that"
-        );
-        let mut meshes = lock(&self.0.meshes);
-        if meshes.iter().all(|[tensor, ..]| tensor.count() != tensor_ranks) {
-            let (row, column) = (rank / tensor_ranks, rank % tensor_ranks);
-            let split = |colour, rank, count| {
-                let transport = self.0.transport.as_ref().filter(|_| count > 1).map(|own| lock(own).split(colour));
-                Self::new(rank, count, transport, self.0.job.clone())
-            };
-            let across = || split(column, row, count / tensor_ranks);
-            meshes.push([split(row, column, tensor_ranks), across(), across()]);
-        }
-        let found = meshes.iter().find(|[tensor, ..]| tensor.count() == tensor_ranks);
-        let [tensor, data, gradients] = found.expect("it has just been made").clone();
-        Ok(Mesh { world: self.clone(), tensor, data, gradients })
-    }
-
-    /// Records that this rank has left a sequence of collectives halfway. Every later one fails.
+    /// Records that `error` has made this rank leave a sequence of collectives halfway, so that every later collective
+    /// fails. Returns the error.
     pub(crate) fn abandon(&self, error: Error) -> Error {
         if self.0.transport.is_some() {
             self.0.job.failure.get_or_init(|| error.clone());
@@ -301,7 +299,8 @@ impl Ranks {
         self.collective(tag, [root ^ 1 << 30, bytes.len()], |transport| transport.broadcast(bytes, root))
     }
 
-    /// Fills `all`, which has so many equal `pieces`, with each rank's `own` share of them.
+    /// Fills `all` with each rank's `own` bytes. `all` consists of so many equal `pieces`, which the ranks share as
+    /// `share_of` says. `place` tells this call from others with the same tag.
     pub(crate) fn gather(&self, tag: Tag, place: usize, own: &[u8], all: &mut [u8], pieces: usize) -> Result<()> {
         let piece = all.len() / pieces;
         let range = |rank| {
@@ -315,7 +314,17 @@ impl Ranks {
         })
     }
 
-    /// The `value` that `root` has.
+    /// Sums `all` over the ranks, and gives each rank only its share of the sum, in `own`. `all` consists of so many
+    /// equal `pieces`, which the ranks share as `share_of` says.
+    pub(crate) fn scatter_sum(&self, place: usize, all: &[f32], own: &mut [f32], pieces: usize) -> Result<()> {
+        let range = |rank| {
+            let (Range { start, end }, piece) = (self.share_of(rank, pieces), all.len() / pieces);
+            start * piece..end * piece
+        };
+        self.collective(Tag::Gradients, [!place, all.len()], |transport| transport.scatter_sum(all, own, &range))
+    }
+
+    /// Gives every rank the `value` that `root` has.
     pub(crate) fn value_of<T: Serialize + DeserializeOwned>(&self, tag: Tag, root: usize, value: T) -> Result<T> {
         if self.0.transport.is_none() {
             return Ok(value);
@@ -328,12 +337,16 @@ impl Ranks {
         Graph::decode_value(&String::from_utf8_lossy(&text))
     }
 
-    /// `result`, unless another rank's is an error. Then that becomes an error here too.
+    /// Makes all ranks succeed or fail together. A rank that has failed keeps its own error, and the others get one
+    /// that quotes the first such rank.
     pub(crate) fn agree<T>(&self, tag: Tag, result: Result<T>) -> Result<T> {
         let mut first = [0; 4];
         let own = [i64::from(result.is_err()) * (self.count() - self.rank()) as i64, 0, 0, 0];
         let mut heard = self.collective(tag, [usize::MAX; 2], |transport| first = transport.meet(own));
-        if first[0] > 0 {
+        // A rank that never came to that second meeting is named by a header, which is far above any number of ranks.
+        if first[0] > self.count() as i64 {
+            heard = tag.check(self.0.job.rank, first).map_err(|error| self.abandon(error));
+        } else if first[0] > 0 {
             let (root, rank) = (self.count() - first[0] as usize, self.0.job.rank);
             let own = result.as_ref().err().map(|error| format!("rank {rank} failed: {error}")).unwrap_or_default();
             heard = self.value_of(tag, root, own).and_then(|message| Err(Error::new(ErrorKind::Ranks, message)));
@@ -341,7 +354,8 @@ impl Ranks {
         result.and_then(|value| heard.map(|()| value))
     }
 
-    /// [`agree`](Self::agree) for a check of numbers, after which all ranks can go on: its error has the same kind on all.
+    /// Like [`agree`](Self::agree), but if any rank's error is of the kind `NonFinite`, so is every rank's. All ranks
+    /// then recover from it in the same way, and can go on.
     pub(crate) fn agree_on_kind(&self, tag: Tag, result: Result<()>) -> Result<()> {
         let mut failures = [f64::from(result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NonFinite))];
         self.sum_wide(tag, 1, &mut failures)?;

@@ -10,29 +10,31 @@ use std::time::{Duration, Instant};
 use mpi::collective::SystemOperation;
 use mpi::datatype::PartitionMut;
 use mpi::environment::Universe;
+use mpi::point_to_point::send_receive_into;
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use mpi::{Threading, request};
 
 use super::launcher::Launcher;
-use super::{Header, Job, Ranks, Tag, Transport};
+use super::{Header, Job, Ranks, Tag, Transport, timeout};
 use crate::error::{bail, ensure, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// The most bytes of one call to MPI, whose counts have 32 bits. A sum also needs a copy of this size.
 const CHUNK: usize = 4 << 20;
-/// A rank that waits asks without a pause for this long, and then pauses for at most as long between two questions.
+/// A waiting rank polls without a pause for this long. After that it sleeps between polls, for at most this long each
+/// time.
 const BRIEF: Duration = Duration::from_micros(300);
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 static JOB: OnceLock<Arc<Job>> = OnceLock::new();
 static UNIVERSE: Mutex<Option<Universe>> = Mutex::new(None);
-/// In the order in which they were made. They last as long as the process.
+/// All channels, in the order in which they were opened. They last as long as the process.
 static CHANNELS: Mutex<Vec<Arc<Channel>>> = Mutex::new(Vec::new());
 
+/// The transport of one group over MPI.
 struct Channel {
     line: Mutex<Line>,
-    /// When the call that is going on began.
+    /// When the MPI call that is going on began, if there is one. The watchdog reads this.
     since: Mutex<Option<Instant>>,
 }
 
@@ -79,22 +81,14 @@ pub(super) fn join(launcher: &Launcher) -> Result<Ranks> {
     Ok(Ranks::new(rank, count, Some(channel), job.clone()))
 }
 
-/// How many other ranks of the `machine` have this one's affinity. Where that is unknown, all do.
+/// How many other ranks of the `machine` may run on exactly the same cores as this one. Where the affinity cannot be
+/// read, all of them count.
 fn rivals(machine: &SimpleCommunicator) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let own = crc32fast::hash(status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or("").as_bytes());
     let mut all = vec![0; machine.size() as usize];
     machine.all_gather_into(&own, &mut all[..]);
     all.into_iter().filter(|&other| other == own).count() - 1
-}
-
-fn timeout() -> Result<Duration> {
-    let Some(text) = std::env::var_os("SLOTGRAD_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
-    let text = text.to_string_lossy();
-    match text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
-        Some(timeout) if !timeout.is_zero() => Ok(timeout),
-        _ => bail!(Setting, "SLOTGRAD_TIMEOUT is `{text}`, but must be a positive number of seconds"),
-    }
 }
 
 /// Ends the job if a collective takes too long, as it does when a rank is stuck or its machine is gone.
@@ -121,7 +115,7 @@ extern "C" fn leave() {
         (_, Some(failure)) => abort(format_args!("rank {rank} has failed: {failure}")),
         (None, None) => abort(format_args!("rank {rank} has ended in the middle of a collective")),
     };
-    let (header, mut met) = (Tag::Leaving.header(rank, 0), vec![Header::default(); lines.len()]);
+    let (header, mut met) = (Tag::ExitGuard.header(rank, 0), vec![Header::default(); lines.len()]);
     request::multiple_scope(lines.len(), |scope, requests| {
         for (line, met) in lines.iter().zip(&mut met) {
             let largest = SystemOperation::max();
@@ -130,7 +124,7 @@ extern "C" fn leave() {
         while requests.incomplete() > 0 {
             match requests.test_any() {
                 Some((.., met)) => {
-                    if let Err(error) = Tag::Leaving.check(rank, std::array::from_fn(|word| met[word])) {
+                    if let Err(error) = Tag::ExitGuard.check(rank, std::array::from_fn(|word| met[word])) {
                         abort(format_args!("{error}"));
                     }
                 }
@@ -144,7 +138,7 @@ extern "C" fn leave() {
 fn abort(cause: std::fmt::Arguments<'_>) -> ! {
     // One write, so that the lines of several ranks do not mix.
     io::stderr().write_all(format!("slotgrad ends the job: {cause}\n").as_bytes()).ok();
-    // Time for a rank that has failed to be heard, before the launcher kills it.
+    // Give a rank that has failed the time to print its error, before the launcher kills it.
     thread::sleep(Duration::from_millis(200));
     SimpleCommunicator::world().abort(1)
 }
@@ -178,6 +172,11 @@ impl Channel {
 }
 
 impl Transport for Channel {
+    #[cfg(feature = "cuda")]
+    fn watch(&self, work: &mut dyn FnMut()) {
+        self.watched(|_| work());
+    }
+
     fn meet(&self, words: Header) -> Header {
         let (mut met, started) = (Header::default(), Instant::now());
         // A blocking call would spin, and take the core from the thread that computes.
@@ -202,6 +201,28 @@ impl Transport for Channel {
 
     fn sum_wide(&self, values: &mut [f64]) {
         self.sum_any(values);
+    }
+
+    /// In each round a rank sends to one neighbour and receives from another, so both directions of its link are busy.
+    fn scatter_sum(&self, all: &[f32], own: &mut [f32], place: &dyn Fn(usize) -> Range<usize>) {
+        const EACH: usize = CHUNK / size_of::<f32>();
+        let (rank, count) = self.watched(|line| (line.communicator.rank(), line.communicator.size()));
+        own.copy_from_slice(&all[place(rank as usize)]);
+        for distance in 1..count {
+            let (to, from) = ((rank + distance) % count, (rank + count - distance) % count);
+            let (mut sent, mut sums) = (all[place(to as usize)].chunks(EACH), own.chunks_mut(EACH));
+            // The first rank's share is the largest.
+            for _ in 0..place(0).len().div_ceil(EACH) {
+                let (sent, sums) = (sent.next().unwrap_or_default(), sums.next().unwrap_or_default());
+                self.watched(|Line { communicator, copy, .. }| {
+                    copy.resize(copy.len().max(size_of_val(sums).div_ceil(size_of::<u64>())), 0);
+                    let terms = &mut bytemuck::cast_slice_mut::<_, f32>(copy)[..sums.len()];
+                    let [to, from] = [to, from].map(|other| communicator.process_at_rank(other));
+                    send_receive_into(sent, &to, terms, &from);
+                    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += *term);
+                });
+            }
+        }
     }
 
     fn broadcast(&self, bytes: &mut [u8], root: usize) {

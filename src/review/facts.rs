@@ -14,16 +14,18 @@ use crate::task::{Linearity, Mixing, Reduced, Role, Slot, TensorType, View};
 const KINDS: [Flag; 5] =
     [Flag::Probabilities, Flag::LogProbabilities, Flag::NonNegative, Flag::Bounded, Flag::Normalised];
 
+/// What is worked out once for all the checks of a graph.
 pub(super) struct Facts<'a> {
     pub subject: Subject<'a>,
-    /// With the definition in place of each operator that has no kernel and declares nothing.
+    /// The subject's graph, in which each operator that has no kernel and declares nothing about itself is replaced by
+    /// its definition.
     pub graph: Cow<'a, GraphData>,
-    /// By value: whether the loss is computed from it, whether it is computed from a weight, and whether a gradient can
-    /// flow from it to a weight that is trained.
+    /// Three flags for each value. `is_in_loss`: the loss is computed from it. `has_weights`: it is computed from a
+    /// weight or a state. `learns`: a gradient can flow from it to a weight that is trained.
     pub is_in_loss: Vec<bool>,
     pub has_weights: Vec<bool>,
     pub learns: Vec<bool>,
-    /// By value: the nodes that read it.
+    /// For each value, the nodes that read it.
     readers: Vec<SmallVec<[usize; 2]>>,
 }
 
@@ -117,18 +119,19 @@ impl<'a> Facts<'a> {
         self.graph.source_of(self.behind(value)).filter(|source| (self.subject.is_data)(source))
     }
 
-    /// The operand of a node that only passes it on: a view, or noise.
+    /// The operand of `node`, if the node merely passes it on, as a view or with noise such as dropout's.
     pub fn passed(&self, node: &Node) -> Option<ValueId> {
         let is_view = node.operator.0.is_view() && self.graph.linearity(node) == Linearity::Sum;
         node.reads().next().filter(|_| is_view || is_noise(node))
     }
 
-    /// `value`, and then each value that was only passed on to give it.
+    /// Goes back from `value` through the nodes that merely pass their operand on, and yields each value on the way,
+    /// starting with `value` itself.
     pub fn earlier(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
         std::iter::successors(Some(value), |&value| self.passed(self.graph.producer(value)?))
     }
 
-    /// The node that has really computed `value`.
+    /// The node that has computed `value`, looking through views and noise.
     pub fn maker(&self, value: ValueId) -> Option<&Node> {
         self.graph.producer(self.earlier(value).last()?)
     }
@@ -149,7 +152,7 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// What a node that is no view does along an axis of its operand `value`.
+    /// How `node`, which must not be a view, combines the positions along an axis of its operand `value`.
     pub fn mixing(&self, node: &Node, value: ValueId, axis: usize) -> Mixing {
         match node.bindings().find(|&(_, own)| own == value).filter(|_| node.construct().is_none()) {
             Some((slot, _)) => self.graph.mixing(node, slot, self.tensor(value), axis),
@@ -157,7 +160,7 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// The axes of the operand `value` along which `node` does this.
+    /// The axes of the operand `value` that `node` treats as `mixing` says.
     pub fn axes_where(&self, node: &Node, value: ValueId, mixing: Mixing) -> impl Iterator<Item = usize> {
         (0..self.tensor(value).rank()).filter(move |&axis| self.mixing(node, value, axis) == mixing)
     }

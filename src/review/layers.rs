@@ -35,13 +35,14 @@ impl Facts<'_> {
         Some(Layer { node, input, output: node.outputs().next()?, weight, bias, fan_in, units })
     }
 
-    /// The layer whose result `value` is, but for views, noise and a bias.
+    /// The layer whose result `value` is, looking through views, noise and an added bias.
     pub fn layer_before(&self, value: ValueId) -> Option<Layer<'_>> {
         let makers = std::iter::successors(self.maker(value), |node| self.maker(self.biased(node)?));
         self.layer(makers.last()?)
     }
 
-    /// The node that gets the result of a layer, but for views, noise and a bias, and that operand. `None` if several do.
+    /// The node that uses the result of a layer, looking through views, noise and an added bias, with the operand that
+    /// it reads. `None` unless there is exactly one such node.
     pub fn after(&self, layer: &Layer<'_>) -> Option<(&Node, ValueId)> {
         let mut value = layer.output;
         loop {

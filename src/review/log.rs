@@ -10,13 +10,14 @@ use crate::{Error, ErrorKind, Result};
 /// The environment variable with which all sessions of a program deny warnings.
 const VARIABLE: &str = "SLOTGRAD_WARNINGS";
 
-/// What this process has printed. A search that builds a hundred sessions of one model says each thing once.
+/// The warnings that this process has printed. So a search that builds a hundred sessions of one model prints each only
+/// once.
 static PRINTED: Mutex<Vec<(Lint, Option<&'static Location<'static>>)>> = Mutex::new(Vec::new());
 
 /// What a session's builder has been told about warnings, and the lines of its calls that they may point to.
 #[derive(Clone, Default)]
 pub(crate) struct Policy {
-    /// A bit for each lint.
+    /// The lints that are allowed, with a bit for each.
     pub allowed: u64,
     pub denies: bool,
     pub optimizer_line: Origin,
@@ -30,7 +31,7 @@ pub(super) struct Log {
     denies: bool,
     prints: bool,
     warnings: Vec<Warning>,
-    /// The denied ones that no call has failed with yet.
+    /// The denied warnings that no call has returned as an error yet.
     unheard: Vec<Warning>,
 }
 
@@ -51,7 +52,8 @@ impl Log {
         })
     }
 
-    /// Reports a finding about the first of `places`, unless one of them allows it or that line has had one of its kind.
+    /// Reports a finding at the first of `places`. It is dropped if the session or one of the places allows `lint`, or
+    /// if that line has had the same lint before.
     pub fn warn(&mut self, lint: Lint, places: &[&Origin], message: std::fmt::Arguments<'_>) {
         let (origin, allowed) = (places[0], places.iter().fold(self.allowed, |all, place| all | place.allowed));
         let is_known = |known: &Warning| known.lint == lint && known.origin.location == origin.location;

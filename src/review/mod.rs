@@ -41,7 +41,7 @@ struct Checks {
     evaluations: Evaluations,
 }
 
-/// A graph as it is trained.
+/// What the checks are told about a training session: its graph, its loss, and how its sources are used.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {
     pub graph: &'a GraphData,
@@ -51,7 +51,7 @@ pub(crate) struct Subject<'a> {
     pub is_frozen: &'a dyn Fn(&str) -> bool,
     /// The axes that the user has said count samples.
     pub sample_axes: &'a [&'static str],
-    /// A trace may go on after its loss, and need not mark what it reads as an output.
+    /// Whether the graph is a trace. A trace may go on after its loss, and need not mark what it reads as an output.
     pub is_trace: bool,
     /// The scalars that a trace has read, and their values.
     pub read_scalars: &'a [(ValueId, f32)],
@@ -103,7 +103,7 @@ impl Review {
         self.check(|checks| checks.steps.begin(line, &mut checks.log))
     }
 
-    /// Looks at the batch of a training step. It is asked for only while a check still wants it.
+    /// Looks at the batch of a training step. `batch` is called only while some check still wants to see batches.
     pub fn train_on<'a>(&self, batch: impl FnOnce() -> Batch<'a>) -> Result<()> {
         self.check(|Checks { log, labels, evaluations, .. }| {
             if labels.is_watching() || evaluations.wants_training() {
@@ -114,7 +114,7 @@ impl Review {
         })
     }
 
-    /// The same for the batch of an evaluation.
+    /// Looks at the batch of an evaluation. `batch` is called only while some check still wants to see batches.
     pub fn evaluate_on<'a>(&self, batch: impl FnOnce() -> Batch<'a>) -> Result<()> {
         self.check(|Checks { log, steps, evaluations, .. }| {
             steps.settle(log);
@@ -132,7 +132,7 @@ impl Review {
         scores.and_then(|scores| verdict.map(|()| scores))
     }
 
-    /// All that has been found. No step can be open.
+    /// All warnings so far. It must not be called while a step is open, since that step would count as abandoned.
     pub fn warnings(&self) -> Vec<Warning> {
         let Checks { log, steps, .. } = &mut *lock(&self.0);
         steps.settle(log);

@@ -1,5 +1,5 @@
-//! Reads the values that a graph has for the batch of the first step. What must be computed is, in a model of its own that
-//! shares the weights, so the session keeps no trace of it.
+//! Reads the values that a graph has for the batch of the first step. Values that must be computed are computed in a
+//! separate model that shares the weights, so the session is not affected.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::engine::{Backward, Engine, Freezing, Model, PassKind, Passes, Setting
 use crate::graph::keys::Key;
 use crate::graph::{Definition, GraphData, Literal, Source, SourceKind, ValueId};
 use crate::task::TensorType;
-use crate::weights::{Drawing, Provenance};
+use crate::weights::{Initialisation, Provenance};
 use crate::{Device, ElementType, Graph, Result, Weights};
 
 pub(crate) struct Probe<'a> {
@@ -35,10 +35,14 @@ impl<'a> Probe<'a> {
         Some(Self { graph, feed, variables, settings, weights: weights.store() })
     }
 
+    fn has_whole_weights(&self) -> bool {
+        self.settings.mesh.model.count() == 1 && self.weights.read().entries.iter().all(|entry| entry.part.is_none())
+    }
+
     /// The values of a weight, unless it is split across ranks or is too large to be worth a copy.
     pub(super) fn weight(&self, weight: &Source) -> Option<Vec<f32>> {
         const LARGEST: usize = 1 << 22;
-        let is_wanted = self.settings.mesh.tensor.count() == 1 && self.graph.type_of(weight).count() <= LARGEST;
+        let is_wanted = self.has_whole_weights() && self.graph.type_of(weight).count() <= LARGEST;
         is_wanted.then(|| self.weights.get(&weight.name).ok())?
     }
 
@@ -60,10 +64,9 @@ impl<'a> Probe<'a> {
         data(self.graph, source, self.feed)
     }
 
-    /// Computes some values, with other data in the source that is `changed`.
+    /// Computes the `wanted` values. `changed` may name a source, and the data to use in place of its own.
     pub(super) fn compute(&self, wanted: &[ValueId], changed: Option<(ValueId, &Literal)>) -> Option<Vec<Numbers>> {
-        let is_possible =
-            self.settings.mesh.tensor.count() == 1 && wanted.iter().all(|&own| own < self.graph.values.len());
+        let is_possible = self.has_whole_weights() && wanted.iter().all(|&own| own < self.graph.values.len());
         is_possible.then(|| self.evaluate(wanted, changed).ok())?
     }
 
@@ -84,7 +87,7 @@ impl<'a> Probe<'a> {
         }
         let settings = Settings {
             placement: self.settings.placement.clone(),
-            drawing: Drawing { provenance: Provenance::Nobody, adds: false, ..self.settings.drawing },
+            drawing: Initialisation { provenance: Provenance::Nobody, adds: false, ..self.settings.drawing },
             ..Settings::on(self.settings.devices.iter().map(Device::unlimited).collect())
         };
         let keys = Vec::from_iter((0..wanted.len()).map(|index| Key { graph: graph.id, index }));

@@ -10,7 +10,7 @@ use super::phase::{Given, Gradient, Inference, Kind, Missing, Training, UpdateIn
 use super::warnings::Reviewed;
 use super::{Built, MemoryReport, Session, Weights};
 use crate::device::Watch;
-use crate::distributed::Parallel;
+use crate::distributed::{Parallel, Strategy};
 use crate::engine::Group;
 use crate::error::Origin;
 use crate::graph::names::chooses;
@@ -240,9 +240,13 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
         O: HasUpdateRule,
     {
         let (adaptation, reviewed) = (self.0.adaptation.clone()?, Reviewed::start(&self.0)?);
-        let (mut model, report) = self.0.build()?;
+        let mut options = self.0;
+        let (mut model, report) = options.build()?;
         model.engine.observer = reviewed.as_ref().map(|own| own.review.clone() as _);
-        Ok(Session { built: Box::new(Built { model, report, reviewed, adaptation }), kind: PhantomData })
+        Ok(Session {
+            built: Box::new(Built { model, report, reviewed, adaptation, strategy: options.strategy }),
+            kind: PhantomData,
+        })
     }
 }
 
@@ -250,7 +254,14 @@ impl SessionBuilder<Inference> {
     /// Serves a model that is split across the ranks of the job. All of them must build the session, and the ranks that
     /// split the model must then make the same calls on the same data.
     pub fn parallel(self, parallel: Parallel) -> Self {
-        self.with(|options| options.parallel = Some(parallel))
+        self.with(|options| (options.parallel, options.strategy) = (Some(parallel), None))
+    }
+
+    /// Like [`parallel`](Self::parallel), but spreads each layer as `strategy` says. The job must have its number of ranks.
+    ///
+    /// Of an earlier call of `parallel`, `shard_optimizer` and `bucket_bytes` still hold.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        self.with(|options| options.follow(strategy))
     }
 }
 
@@ -258,7 +269,14 @@ impl<L, O> SessionBuilder<Training, L, O> {
     /// Trains together with the other ranks of the job, which must all build the same session and take the same steps.
     /// Their feeds count as one batch. All ranks get the first one's seed and weights.
     pub fn parallel(self, parallel: Parallel) -> Self {
-        self.with(|options| options.parallel = Some(parallel))
+        self.with(|options| (options.parallel, options.strategy) = (Some(parallel), None))
+    }
+
+    /// Like [`parallel`](Self::parallel), but spreads each layer as `strategy` says. The job must have its number of ranks.
+    ///
+    /// Of an earlier call of `parallel`, `shard_optimizer` and `bucket_bytes` still hold.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        self.with(|options| options.follow(strategy))
     }
 
     /// Plans for [`backward_and_update`](super::Step::backward_and_update), in place of `backward` and `update`.

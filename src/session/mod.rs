@@ -1,6 +1,7 @@
 //! Sessions: a graph, its weights and a device, stepped in an order that the compiler checks.
 
 mod builder;
+mod lending;
 pub(crate) mod options;
 pub mod phase;
 mod report;
@@ -23,6 +24,7 @@ pub use starting::Compression;
 pub use step::{Step, Values};
 pub use walk::{UpdateWalk, Walk};
 
+use crate::distributed::Strategy;
 pub use crate::engine::feed::{Feed, Seeds};
 use crate::engine::{Freezing, Model, Progress, check_group_rate};
 use crate::error::ensure;
@@ -43,12 +45,14 @@ pub struct Session<K = Training> {
     kind: PhantomData<K>,
 }
 
+/// What a session holds, whatever its kind.
 pub(crate) struct Built {
     pub model: Box<Model>,
     report: MemoryReport,
     /// `None` unless the session trains.
     pub reviewed: Option<warnings::Reviewed>,
     adaptation: Option<std::sync::Arc<crate::lora::Adaptation>>,
+    strategy: Option<Strategy>,
 }
 
 impl Built {
@@ -213,6 +217,11 @@ impl<K: Kind> Session<K> {
     /// [`parallel`](SessionBuilder::parallel), and ranks that split the model see the same samples, so they count as one.
     pub fn ranks(&self) -> &Ranks {
         &self.built.model.engine.settings().mesh.data
+    }
+
+    /// The strategy that it was given, or that [`Parallel::auto`](crate::distributed::Parallel::auto) has found.
+    pub fn strategy(&self) -> Option<&Strategy> {
+        self.built.strategy.as_ref()
     }
 
     /// The device: the first, if the graph is partitioned.

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use crate::device::Watch;
-use crate::distributed::{self, Local, Parallel, Ranks};
-use crate::engine::{Backward, Engine, Freezing, Group, Model, Objective, Optimizers, Passes, Settings, allocation};
+use crate::device::{AnyOwnMemory, Watch};
+use crate::distributed::{self, Parallel, Ranks, Search, Share, Strategy};
+use crate::engine::{Backward, Engine, Freezing, Group, Model, Objective, Optimizers, Passes, Settings};
 use crate::error::{Origin, ensure};
 use crate::graph::keys::Key;
 use crate::inspect::MemoryReport;
 use crate::lora::Adaptation;
+use crate::ops::BatchNorm;
 use crate::optim::Schedule;
 use crate::optim::average::Averaged;
 use crate::plan::Placement;
 use crate::ranks::Tag;
 use crate::review::Policy;
 use crate::task::Mode;
-use crate::weights::{Drawing, Provenance, Start};
+use crate::weights::{Initialisation, Provenance, Start};
 use crate::{Compression, Device, Graph, Optimization, Precision, Result, Weights};
 
 pub(crate) const ALONE: &str = "a session that is `parallel` cannot be served by a manager, be partitioned or \
@@ -32,16 +33,19 @@ pub(crate) struct Options {
     pub frozen: Vec<(String, Origin)>,
     /// If there are any, only the weights that these patterns choose learn.
     pub trained: Vec<(String, Origin)>,
-    /// What `graph` has been given adapters by, or why it could not be.
+    /// The record of the LoRA adapters that were added to `graph`, if any, or the error that adding them gave.
     pub adaptation: Result<Option<Arc<Adaptation>>>,
-    /// Where the weights come from, in turn.
+    /// The sources of the initial weights, which are loaded in this order.
     pub starts: Vec<Arc<dyn Start>>,
     pub compression: Option<Compression>,
+    /// The tensors that are kept in the caller's memory, by name.
+    pub lent: Vec<(String, Arc<dyn AnyOwnMemory>)>,
     /// The decay of the weights' moving average, if one is kept.
     pub average: Option<f32>,
-    /// As far as the user has given them, so there may be no device yet.
+    /// The settings that the user has given so far. The list of devices may still be empty.
     pub settings: Settings,
-    /// `None` for a store of its own, which a clone of the builder must not share.
+    /// The store of weights to share. With `None`, the session gets a new store when it is built, so that clones of the
+    /// builder do not share one.
     pub weights: Option<Weights>,
     /// `None` unless the user has given one.
     pub seed: Option<u64>,
@@ -51,6 +55,8 @@ pub(crate) struct Options {
     pub cached_bytes: usize,
     pub transient_gradients: bool,
     pub parallel: Option<Parallel>,
+    /// How each layer is spread across ranks. If this is set, `parallel` is only a placeholder until `arrange` has run.
+    pub strategy: Option<Strategy>,
     pub warnings: Policy,
     /// Whether users' kernels are checked at their first use.
     pub tries_kernels: bool,
@@ -69,6 +75,7 @@ impl Options {
             adaptation: Ok(None),
             starts: Vec::new(),
             compression: None,
+            lent: Vec::new(),
             average: None,
             settings: Settings::on(Vec::new()),
             weights: None,
@@ -79,6 +86,7 @@ impl Options {
             cached_bytes: usize::MAX,
             transient_gradients: false,
             parallel: None,
+            strategy: None,
             warnings: Policy::default(),
             tries_kernels: cfg!(debug_assertions),
         }
@@ -86,6 +94,11 @@ impl Options {
 
     pub fn place(&mut self, devices: Vec<Device>, placement: Placement) {
         (self.settings.devices, self.settings.placement) = (devices, placement);
+    }
+
+    pub fn follow(&mut self, strategy: Strategy) {
+        self.parallel = Some(Parallel { search: None, ..self.parallel.unwrap_or(Parallel::data()) });
+        self.strategy = Some(strategy);
     }
 
     pub fn freezing(&self) -> Freezing {
@@ -97,21 +110,64 @@ impl Options {
         rules.fold(Freezing::default().with("", true), |freezing, (pattern, frozen)| freezing.with(pattern, frozen))
     }
 
-    /// Joins the other ranks if the session is `parallel`, and gives all that build it.
+    /// Joins the other ranks if the session is `parallel`, and returns the group of all ranks that build the session.
     pub fn join(&mut self) -> Result<Ranks> {
-        if let Some(parallel) = self.parallel {
-            self.settings.mesh = distributed::join(parallel, &mut self.seed, &mut self.settings.devices)?;
+        let Some(parallel) = self.parallel else { return Ok(Ranks::default()) };
+        let world = distributed::join(&mut self.seed, &mut self.settings.devices)?;
+        if let Some(Search(search)) = parallel.search {
+            self.strategy = Some(search(self, &world)?);
         }
-        Ok(self.settings.mesh.world.clone())
+        self.arrange(&world).map(|()| world)
     }
 
-    /// Has the plan be this rank's, without a word to the others.
-    pub fn pretending(mut self) -> Result<Self> {
-        if let Some(parallel) = self.parallel {
-            let world = Ranks::world()?;
-            self.settings.mesh = Ranks::pretended(world.rank(), world.count()).mesh(parallel.tensor_ranks)?;
+    /// Arranges the options for planning this rank's share, without communicating with the other ranks.
+    pub fn pretending(self) -> Result<Self> {
+        let Some(world) = self.parallel.map(|_| Ranks::world()).transpose()? else { return Ok(self) };
+        self.pretending_to_be(&Ranks::pretended(world.rank(), world.count()))
+    }
+
+    /// Like `pretending`, but for a given `rank` of a group that need not exist.
+    pub fn pretending_to_be(mut self, rank: &Ranks) -> Result<Self> {
+        ensure!(
+            self.parallel.is_none_or(|parallel| parallel.search.is_none()),
+            Setting,
+            "`Parallel::auto()` has no plan until it is built: ask `CostModel::search` for a strategy, and give the builder that"
+        );
+        self.arrange(rank).map(|()| self)
+    }
+
+    /// The first device, as a session would have it.
+    pub fn device(&self) -> Result<Device> {
+        self.settings().map(|mut settings| settings.devices.swap_remove(0))
+    }
+
+    /// Whether the model has a batch norm that takes its statistics from the batch.
+    pub fn has_batch_norm(&self) -> bool {
+        let mut norms = self.graph.0.nodes.iter().filter_map(|node| node.operator.downcast::<BatchNorm>());
+        self.has_backward && norms.any(|norm| norm.mode != Some(Mode::Evaluation))
+    }
+
+    /// Adapts the options to this rank of `world`, and arranges the ranks in the grid that `parallel` or `strategy`
+    /// asks for.
+    fn arrange(&mut self, world: &Ranks) -> Result<()> {
+        let mut parallel = self.parallel.unwrap_or(Parallel::data());
+        if let Some(strategy) = &self.strategy {
+            let (needed, count) = (strategy.ranks(), world.count());
+            let fits = strategy.check().and_then(|()| {
+                ensure!(
+                    needed == count,
+                    Setting,
+                    "the strategy is for {needed} ranks, but there are {count}: start that many"
+                );
+                Ok(())
+            });
+            world.agree(Tag::Building, fits)?;
+            parallel = parallel.following(strategy, self.has_batch_norm());
         }
-        Ok(self)
+        self.settings.mesh = world.mesh(parallel.tensor_ranks, parallel.stages)?;
+        self.settings.batching.runs_empty = parallel.talks_in_passes() && self.settings.mesh.data.count() > 1;
+        self.parallel = Some(parallel);
+        Ok(())
     }
 
     /// An engine with no parameters yet. It waits for the steps that another session has queued on its store.
@@ -160,7 +216,7 @@ impl Options {
             (true, false) => Provenance::Nobody,
         };
         Ok(Settings {
-            drawing: Drawing { seed: self.seed.unwrap_or(0), provenance, adds: self.has_backward },
+            drawing: Initialisation { seed: self.seed.unwrap_or(0), provenance, adds: self.has_backward },
             ..settings
         })
     }
@@ -175,23 +231,29 @@ impl Options {
         self.adaptation.clone()?;
         let (engine, whole) = (self.engine()?, self.held_graph()?);
         let loss = self.loss.as_ref().and_then(|(key, _)| key.within(&self.graph.0, "loss").ok());
-        let local = self.parallel.map(|own| Local::of(&self.graph, &engine.settings().mesh, own, loss)).transpose()?;
-        let graph = local.as_ref().map_or(&whole, |local| &local.graph).clone();
+        let objective = |graph: &Graph| {
+            let each = |(key, origin): &(Key, Origin)| self.objective(graph, *key).map_err(|error| error.at(origin));
+            self.loss.as_ref().map(each).transpose()
+        };
+        let share =
+            |parallel| Share::of(&self.graph, engine.settings(), (parallel, self.strategy.as_ref()), loss, objective);
+        let share = self.parallel.map(share).transpose()?;
+        let graph = share.as_ref().map_or(&whole, |share| &share.graph).clone();
         let fix = "call `output()` on what it computes";
         ensure!(graph.outputs().next().is_some(), Graph, "the graph has no output: {fix}");
-        let backward = match &self.loss {
-            Some((key, origin)) => Backward::FromLoss(self.objective(&graph, *key).map_err(|error| error.at(origin))?),
+        let backward = match share.as_ref().map_or_else(|| objective(&graph), |share| Ok(share.objective.clone()))? {
+            Some(objective) => Backward::FromLoss(objective),
             None if self.has_backward => Backward::FromOutputs(self.mode),
             None => Backward::None,
         };
         let mut passes = Passes::new(graph, backward, engine.settings(), self.cached_plans);
-        passes.transient_gradients = self.transient_gradients;
+        (passes.transient_gradients, passes.lent) = (self.transient_gradients, self.lent_values(&passes.graph.0)?);
         let mut model = Box::new(Model::new(whole, passes, engine, self.freezing()));
         for (prefix, origin) in self.frozen.iter().chain(&self.trained) {
             model.check_prefix(prefix).map_err(|error| error.at(origin))?;
         }
-        if let Some((parallel, local)) = self.parallel.zip(local) {
-            distributed::divide(&mut model, parallel, local.parts);
+        if let Some((parallel, share)) = self.parallel.zip(share) {
+            distributed::divide(&mut model, parallel, share, self.cached_plans);
         }
         model.plan_largest()?;
         let shared = model.passes.objective().filter(|_| model.engine.reducer.is_some());
@@ -206,12 +268,12 @@ impl Options {
     }
 
     /// Plans and allocates a static model, on all ranks or on none.
-    pub fn build(mut self) -> Result<(Box<Model>, MemoryReport)> {
+    pub fn build(&mut self) -> Result<(Box<Model>, MemoryReport)> {
         let mut model = self.join()?.agree(Tag::Building, self.plan())?;
         let report = MemoryReport::of(&model);
         match self.parallel {
-            Some(parallel) => distributed::start_static(&mut model, parallel)?,
-            None => allocation::allocate(std::slice::from_mut(&mut model), "this session")?,
+            Some(parallel) => distributed::start_static(&mut model, parallel, self.strategy.as_ref())?,
+            None => Self::allocate([&*self].into_iter(), std::slice::from_mut(&mut model), "this session")?,
         }
         if self.has_start() {
             model.engine.settings().mesh.world.agree(Tag::Building, self.fill(&model))?;

@@ -85,7 +85,7 @@ pub enum Given {}
 #[derive(Debug)]
 pub enum Missing {}
 
-/// The bounds.
+/// The traits that bound the methods of sessions and steps. Each carries the compiler's message for one mistake.
 pub(crate) mod rule {
     use super::*;
     pub use crate::builder::bounds::{HasGradient, Scalar};

@@ -53,8 +53,8 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
         self.with(|options| options.compression = Some(compression))
     }
 
-    /// Freezes all weights but those that `pattern` chooses. Several calls add up, and [`freeze`](Self::freeze) comes
-    /// before them.
+    /// Freezes all weights but those that `pattern` chooses. Several calls add up. A weight that
+    /// [`freeze`](Self::freeze) chooses stays frozen even if `pattern` chooses it too.
     #[track_caller]
     pub fn train_only(self, pattern: impl Into<String>) -> Self {
         let origin = Origin::caller();
@@ -77,7 +77,8 @@ impl<K: Kind, L, O> SessionBuilder<K, L, O> {
 }
 
 impl Options {
-    /// Saved adapters come last, since they may have a layer of the model too.
+    /// All sources of initial weights. Saved adapters come last, since their file may also replace a layer of the
+    /// model.
     fn all_starts(&self) -> impl Iterator<Item = &Arc<dyn crate::weights::Start>> {
         self.starts.iter().chain(self.adaptation.iter().flatten().filter_map(|own| own.lora.saved.as_ref()))
     }
@@ -86,7 +87,9 @@ impl Options {
         self.all_starts().next().is_some()
     }
 
-    /// The graph, in which each weight that does not learn is held as narrow as the user, its file or its shared store has it.
+    /// A copy of the graph that says which weights are held in a narrow type. A weight that the shared store already
+    /// has keeps its type there. Any other that does not learn gets the narrower of its file's type and the user's
+    /// compression.
     pub(super) fn held_graph(&self) -> Result<Graph> {
         let mut offered = HashMap::new();
         for start in self.all_starts() {
@@ -150,7 +153,7 @@ impl Options {
 }
 
 impl<K: Kind> Session<K> {
-    /// What its adapters were added by, if it has any.
+    /// The record of how the session's LoRA adapters were added, if it has any.
     pub(crate) fn adaptation(&self) -> Result<Option<&Arc<Adaptation>>> {
         let (adaptation, fix) = (self.built.adaptation.as_ref(), "build the model again, with the builder's `lora`");
         ensure!(

@@ -31,7 +31,8 @@ impl<'s, 'f, P: Phase> Step<'s, 'f, P> {
         Self { model, feed, _guard: Default::default() }
     }
 
-    /// Takes the step further. One that fails on the way does not count as dropped.
+    /// Runs `work`, and tells the observer that the step has reached `to`. A step that fails is reported as closed, so
+    /// that it causes no warning about a dropped step.
     fn advance<T>(&mut self, to: Progress, work: impl FnOnce(&mut Model, &Feed<'f>) -> Result<T>) -> Result<T> {
         let result = work(self.model, &self.feed);
         self.model.engine.reach(if result.is_ok() { to } else { Progress::Closed });

@@ -8,9 +8,9 @@ use crate::Result;
 
 impl<K> Session<K> {
     /// A session that the user never sees. The `options` must be those of the kind `K`.
-    pub(crate) fn trial(options: Options) -> Result<Self> {
+    pub(crate) fn trial(mut options: Options) -> Result<Self> {
         options.build().map(|(model, report)| Self {
-            built: Box::new(Built { model, report, reviewed: None, adaptation: None }),
+            built: Box::new(Built { model, report, reviewed: None, adaptation: None, strategy: None }),
             kind: PhantomData,
         })
     }

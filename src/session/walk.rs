@@ -37,6 +37,13 @@ impl<'s, 'f, P: Phase> Walk<'s, 'f, P> {
         self.0.next_layer(P::HAS_GRADIENTS)
     }
 
+    /// Runs the forward of the [`Layer`] with this name, or after [`backward`](Self::backward) its backward. The name of a scope
+    /// with one layer will do. Layers may run in any order in which each has what it needs; otherwise the error names the layer
+    /// that must run first, and the step can go on.
+    pub fn run_layer(&mut self, name: &str) -> Result<Layer> {
+        self.0.run_layer(name, P::HAS_GRADIENTS)
+    }
+
     /// A value that has been computed, as `f32`. `name` is that of an input, a weight, an output or a [`Layer`]; or a
     /// layer's followed by a slot, as in `rnn/lstm.hidden`; or a scope, for the last value in it.
     pub fn value(&self, name: &str) -> Result<Array> {
@@ -72,6 +79,11 @@ impl UpdateWalk<'_, '_> {
     /// Updates the weights of the next layer. `None` if all have been.
     pub fn next_layer(&mut self) -> Result<Option<Layer>> {
         self.cursor.update_next_layer()
+    }
+
+    /// Updates the weights of the layer with this name. Layers may be updated in any order.
+    pub fn run_layer(&mut self, name: &str) -> Result<Layer> {
+        self.cursor.update_layer(name)
     }
 
     /// See [`Walk::value`]. A weight has its new values once its layer has been updated.

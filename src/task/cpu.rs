@@ -13,7 +13,8 @@ use crate::error::ensure;
 /// The host, as a [`Kernel`](super::Kernel) sees it: the tuned CPU with its threads, or the interpreter.
 pub struct Cpu {
     pub(crate) engine: Engine,
-    /// It runs a kernel only for an operator that has no definition, as the standard in a check of kernels.
+    /// If true, an operator's definition runs in place of its kernel wherever it has one. Such a device is the
+    /// reference when kernels are checked.
     pub(crate) prefers_definitions: bool,
     /// A hash of each use of a user's kernel that has passed its trial in this session. `None` if kernels are not tried.
     pub(crate) tried: Option<Arc<Mutex<foldhash::HashSet<u64>>>>,

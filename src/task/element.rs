@@ -165,11 +165,7 @@ impl ElementType {
 
     /// A number that no other type has.
     pub(crate) fn number(self) -> usize {
-        let plain = [Self::F32, Self::Bf16, Self::F16, Self::I64, Self::I32, Self::U8, Self::Bool];
-        match self {
-            Self::Blocks(kind) => plain.len() + kind as usize,
-            _ => plain.iter().take_while(|&&other| other != self).count(),
-        }
+        copy::Element::from(self).number()
     }
 
     pub(crate) fn is_blocks(self) -> bool {

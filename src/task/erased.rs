@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use super::attributes::Tree;
 use super::frame::Frame;
 use super::inference::{Inferred, infer};
 use super::operator::{Declared, FromFrame, GraphRule};
@@ -57,14 +58,15 @@ pub fn erase<O: Operator>(operator: O) -> DynOperator {
     DynOperator(Arc::new(operator))
 }
 
-/// The defaults are those of a node that only the passes over a graph understand.
+/// The object-safe form of an operator. Most methods forward to `Rules`, where they are documented. The defaults suit
+/// the internal nodes, such as gradients and loops, that only the graph passes understand.
 pub(crate) trait AnyOperator: Any + Send + Sync {
     fn signature(&self) -> &'static Signature;
 
     /// Checks the tensors that are `given` for each slot, and gives the types of the outputs.
     fn infer(&self, given: &[&[&TensorType]]) -> Result<Inferred>;
 
-    fn attributes(&self) -> Result<serde_value::Value> {
+    fn attributes(&self) -> Result<Tree> {
         bail!(Format, "it exists only in a plan")
     }
 
@@ -104,7 +106,8 @@ pub(crate) trait AnyOperator: Any + Send + Sync {
         false
     }
 
-    /// Whether it is differentiable, but its kernel is not.
+    /// Whether the operator is differentiable but its host kernel has no backward, so that training must use its
+    /// definition.
     fn only_predicts(&self) -> bool {
         false
     }
@@ -151,11 +154,11 @@ pub(crate) trait AnyOperator: Any + Send + Sync {
         false
     }
 
-    fn definition(&self) -> Option<Meaning> {
+    fn definition(&self) -> Option<RecordFn> {
         None
     }
 
-    fn derivative(&self) -> Option<Meaning> {
+    fn derivative(&self) -> Option<RecordFn> {
         None
     }
 }
@@ -178,16 +181,37 @@ pub(crate) trait Processor {
     fn has_kernel(&self, operator: &DynOperator) -> bool;
     fn kernel(&self, operator: &DynOperator, frame: SetupFrame<'_>) -> Result<Box<dyn AnyKernel>>;
 
-    /// If activations are stored as `bf16` here: how many elements its caches hold while they are widened for a kernel.
-    fn narrow_strip(&self) -> Option<usize> {
-        None
+    fn narrow_storage(&self) -> NarrowStorage;
+
+    /// Whether computing a cheap value again takes so little of a step's time that it is done even where memory is ample.
+    fn recomputes_freely(&self) -> bool;
+}
+
+/// Whether a device stores activations as `bf16`, and how its kernels get at them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NarrowStorage {
+    None,
+    /// Most are widened for their kernels, in strips of so many elements, which the caches hold.
+    InStrips(usize),
+    /// The kernels read and write them as they are.
+    #[cfg(feature = "cuda")]
+    Direct,
+}
+
+impl NarrowStorage {
+    pub fn strip(self) -> Option<usize> {
+        if let Self::InStrips(elements) = self { Some(elements) } else { None }
     }
 }
 
 impl Processor for Cpu {
-    fn narrow_strip(&self) -> Option<usize> {
-        (self.engine.precision() == slotgrad_kernels::Precision::Bf16 && !self.is_interpreter())
-            .then(|| self.threads() << 16)
+    fn narrow_storage(&self) -> NarrowStorage {
+        let narrows = self.engine.precision() == slotgrad_kernels::Precision::Bf16 && !self.is_interpreter();
+        if narrows { NarrowStorage::InStrips(self.threads() << 16) } else { NarrowStorage::None }
+    }
+
+    fn recomputes_freely(&self) -> bool {
+        true
     }
 
     fn has_kernel(&self, operator: &DynOperator) -> bool {
@@ -205,16 +229,17 @@ pub(crate) type Instantiate = fn(&dyn Any, SetupFrame<'_>, &dyn Any) -> Result<B
 
 /// Calls an operator's definition or derivative. It is given the operator and a builder's call site, whose type this
 /// module does not know.
-pub type Meaning = fn(&dyn Any, &mut dyn Any);
+pub type RecordFn = fn(&dyn Any, &mut dyn Any);
 
-/// All that an operator has to be computed with, on the host.
+/// The ways in which an operator can be computed on the host: as a view, by a kernel, or by its definition. It also
+/// holds the operator's derivative, if there is one.
 pub struct Host<O> {
     view: Option<fn(&O, &TensorType, usize) -> View>,
     kernel: Option<Instantiate>,
     is_forward_only: bool,
     runs_on: fn(&Cpu) -> bool,
-    definition: Option<Meaning>,
-    derivative: Option<Meaning>,
+    definition: Option<RecordFn>,
+    derivative: Option<RecordFn>,
 }
 
 #[allow(missing_docs)]
@@ -250,11 +275,11 @@ impl<O: Declared> Host<O> {
         Self { kernel: Some(differentiable::<K>()), runs_on: K::runs_on, ..Self::without_kernel() }
     }
 
-    pub fn defined(self, definition: Meaning) -> Self {
+    pub fn defined(self, definition: RecordFn) -> Self {
         Self { definition: Some(definition), ..self }
     }
 
-    pub fn derived(self, derivative: Meaning) -> Self {
+    pub fn derived(self, derivative: RecordFn) -> Self {
         Self { derivative: Some(derivative), ..self }
     }
 }
@@ -405,16 +430,16 @@ impl<O: Operator> AnyOperator for O {
         (O::host().runs_on)(cpu)
     }
 
-    fn definition(&self) -> Option<Meaning> {
+    fn definition(&self) -> Option<RecordFn> {
         O::host().definition
     }
 
-    fn derivative(&self) -> Option<Meaning> {
+    fn derivative(&self) -> Option<RecordFn> {
         O::host().derivative
     }
 
-    fn attributes(&self) -> Result<serde_value::Value> {
+    fn attributes(&self) -> Result<Tree> {
         let unsaved = |cause| Error::new(ErrorKind::Format, format!("its attributes cannot be saved: {cause}"));
-        serde_value::to_value(self).map_err(unsaved)
+        Tree::of(self).map_err(unsaved)
     }
 }

@@ -46,7 +46,8 @@ pub enum Mixing {
     Unknown,
     /// Each position gives its own position of the outputs, and no other. The signature ties the axis to theirs.
     Apart,
-    /// The same, where the signature does not tie them: the axis is at this position of the outputs.
+    /// Like `Apart`, for a signature that does not tie the axis to the outputs: the axis is at this position of the
+    /// outputs.
     ApartAt(usize),
     /// The result is the sum over the axis, or the mean that [`Rules::reduction`](super::Rules::reduction) describes.
     Summed,
@@ -115,18 +116,19 @@ pub struct Need {
     pub(crate) mask: Option<Mask>,
 }
 
-/// Another operand that says where the first has any effect.
+/// A mask operand, which says at which positions another operand (the masked one) has any effect.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mask {
     pub slot: &'static str,
-    /// There is none where the mask has this value.
+    /// The masked operand has no effect where the mask has this value.
     pub unless: i64,
-    /// For each axis of the first, that of the mask. `None` if they have the same leading axes.
+    /// For each axis of the masked operand, the matching axis of the mask. `None` if the two have the same leading
+    /// axes.
     pub axes: Option<&'static [Option<usize>]>,
 }
 
 impl Need {
-    /// Only where the operand in `slot`, which has the same leading axes, is not `unless`.
+    /// The operand is needed only where the mask in `slot`, which has the same leading axes, differs from `unless`.
     pub(crate) fn masked(slot: &'static str, unless: i64) -> Self {
         Self { apart: None, mask: Some(Mask { slot, unless, axes: None }) }
     }

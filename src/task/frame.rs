@@ -218,7 +218,7 @@ impl<'m> Memory<'m> {
     }
 
     /// All of a space that has been lent.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn whole(&self, space: usize) -> Region {
         let (Space::Host { len, .. } | Space::Remote(Remote { len, .. }, _)) = self.table.0[space];
         Region { space, start: 0, len }

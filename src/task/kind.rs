@@ -6,7 +6,7 @@ use super::arguments::Arguments;
 use super::span::{Span, SpanMut};
 use super::{Cpu, Element, Random, StepCount, Store, Target};
 
-/// A kind of device that kernels are written for: [`Cpu`], or `cuda::Cuda`.
+/// A kind of device that kernels are written for: [`Cpu`], `cuda::Cuda` or `wgpu::Wgpu`.
 pub trait DeviceKind: Sealed + Debug + Sized + 'static {
     /// The elements that a kernel reads: `&[T]` on the CPU.
     type Slice<'a, T: Element>;

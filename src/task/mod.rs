@@ -3,6 +3,7 @@
 //! Start at [`#[operator]`](macro@crate::operator).
 
 pub(crate) mod arguments;
+pub(crate) mod attributes;
 mod cpu;
 pub(crate) mod element;
 pub(crate) mod erased;

@@ -5,6 +5,7 @@ use std::any::Any;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::attributes::Tree;
 use super::erased::{DynOperator, Host};
 use super::frame::Frame;
 use super::inference::SizesFrame;
@@ -25,7 +26,8 @@ pub trait Operator: Rules {
     #[doc(hidden)]
     fn host() -> Host<Self>;
 
-    /// Not generic, so that the operator's code is compiled once, in its own crate.
+    /// Wraps the operator in a `DynOperator`. The macro implements this for each operator, instead of one generic
+    /// function, so that the operator's code is compiled once, in its own crate.
     #[doc(hidden)]
     fn erase(self) -> DynOperator;
 }
@@ -104,19 +106,22 @@ pub trait Rules: Declared {
         Need::default()
     }
 
-    /// If it is a lookup of its first operand, the ids, in its second, the table.
+    /// `Some` if the operator looks up its first operand, the ids, in its second, a table. The value says how the rows
+    /// that it finds are combined.
     #[doc(hidden)]
     fn looks_up(&self) -> Option<Bags> {
         None
     }
 
-    /// Whether its kernel can leave out the rows that nobody needs, which it is told with its first operand.
+    /// Whether its kernel can skip the rows whose results are not needed. The kernel gets the mask of needed rows
+    /// together with its first operand.
     #[doc(hidden)]
     fn skips_rows(&self) -> bool {
         false
     }
 
-    /// Whether its kernel writes its states only beyond what earlier calls have, and only finite values.
+    /// Whether its kernel only appends to its states, never overwriting what earlier calls wrote, and writes only
+    /// finite values.
     #[doc(hidden)]
     fn only_appends(&self) -> bool {
         false
@@ -170,7 +175,7 @@ pub struct GraphRule {
 #[derive(Debug)]
 pub struct OldAttributes {
     pub(crate) version: u32,
-    pub(crate) value: serde_value::Value,
+    pub(crate) value: Tree,
 }
 
 impl OldAttributes {
@@ -182,7 +187,7 @@ impl OldAttributes {
     /// Reads them as the type that they had then.
     pub fn parse<T: DeserializeOwned>(self) -> Result<T> {
         let invalid = |cause| Error::new(ErrorKind::Format, format!("its attributes are not valid: {cause}"));
-        self.value.deserialize_into().map_err(invalid)
+        T::deserialize(self.value).map_err(invalid)
     }
 }
 

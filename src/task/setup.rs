@@ -15,7 +15,7 @@ use super::{ElementType, Mode};
 #[derive(Debug)]
 pub struct SlotSetup {
     pub(crate) element: ElementType,
-    /// The type in which an input lies now.
+    /// The element type that an input currently has in memory.
     pub(crate) held: ElementType,
     /// How an input lies now. An output starts out row-major.
     pub(crate) present: Layout,
@@ -25,19 +25,37 @@ pub struct SlotSetup {
     /// The planner stores it and its gradient as `bf16`.
     pub(crate) is_narrow: bool,
     pub(crate) grad_element: ElementType,
-    /// Along so many leading axes, the kernel gives each position its own results, and could take them a few at a time.
+    /// The number of leading axes along which the kernel computes each position independently, so that the planner may
+    /// run it on a few positions at a time.
     pub(crate) separable: usize,
-    /// It is a weight that, like the operator's others, seldom changes.
+    /// Whether all of the node's weights and states seldom change, so that the kernel may cache data derived from them.
     pub(crate) is_steady: bool,
     pub(crate) kept: Option<Packing>,
+    /// The element type in which the planner stores the tensor. If `present` describes a converted copy of an input,
+    /// this also has the layout of the stored original.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) stored: (ElementType, Option<Box<Layout>>),
+    /// The kernel cannot add to its gradient, so the planner does that.
+    pub(crate) only_overwrites_grad: bool,
 }
 
 impl SlotSetup {
     pub(crate) fn new(element: ElementType, present: Layout, needs_grad: bool) -> Self {
-        let (order, (strided, is_narrow, separable, is_steady, kept)) =
-            ((0..present.sizes.len()).collect(), Default::default());
-        let (held, grad_element) = (element, ElementType::F32);
-        Self { element, held, order, present, needs_grad, strided, is_narrow, grad_element, separable, is_steady, kept }
+        Self {
+            element,
+            held: element,
+            order: (0..present.sizes.len()).collect(),
+            present,
+            needs_grad,
+            strided: false,
+            is_narrow: false,
+            grad_element: ElementType::F32,
+            separable: 0,
+            is_steady: false,
+            kept: None,
+            stored: (element, None),
+            only_overwrites_grad: false,
+        }
     }
 
     /// The size of each axis.
@@ -98,10 +116,29 @@ impl SlotSetup {
         self.is_narrow
     }
 
-    /// The same for the gradient, which the kernel reads or writes.
+    /// Reads or writes the gradient as `bf16`, if that is how it is stored.
     pub(crate) fn accept_narrow_grad(&mut self) {
         if self.is_narrow {
             self.grad_element = ElementType::Bf16;
+        }
+    }
+
+    /// Asks for floats as `element`, which the planner converts to or from unless that is how they are stored. Call it before
+    /// looking at the strides.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn take_as(&mut self, element: ElementType) {
+        self.element = element;
+        if let Some(layout) = self.stored.1.take_if(|_| self.stored.0 == element) {
+            self.present = *layout;
+        }
+    }
+
+    /// Asks for floats and their gradient as they are stored, whichever type that is. It leaves other elements alone.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn take_as_stored(&mut self) {
+        if self.element.is_float() && self.stored.0.is_float() {
+            self.take_as(self.stored.0);
+            self.accept_narrow_grad();
         }
     }
 

@@ -232,7 +232,8 @@ impl Slot {
         (self.role.is_read() || self.role == Role::Output) && self.element.may_be_float() && !self.has(&Flag::NoGrad)
     }
 
-    /// A slot for any number of tensors of any types, as the nodes have that only the passes understand.
+    /// A slot for any number of tensors of any types, as used by the internal nodes that only the graph passes
+    /// understand.
     pub(crate) fn untyped(name: &str, role: Role, has_gradient: bool) -> Self {
         let element = ElementPattern::Parameter("E".to_owned(), ElementKind::Element);
         let flags = Vec::from_iter((!has_gradient).then_some(Flag::NoGrad));

@@ -23,7 +23,7 @@ pub enum SpanMut<'a> {
 }
 
 /// A range of an accelerator's addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Remote {
     pub(crate) address: u64,
     pub(crate) len: usize,

@@ -62,7 +62,7 @@ impl fmt::Display for Extent {
     }
 }
 
-/// Graphs hold very many, so the usual ranks take no allocation.
+/// The axes of a tensor. Graphs hold very many of these lists, so up to four axes are stored without an allocation.
 pub(crate) type Extents = SmallVec<[Extent; 4]>;
 
 /// The element type and the axes of a tensor. It prints as `f32 (Batch=32, Embed=768)`.

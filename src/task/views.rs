@@ -22,7 +22,8 @@ pub trait GradientWritable {}
 #[allow(missing_docs)]
 pub trait GradientAddable {}
 
-/// What the bound of a refused permission is about. The lifetime puts its check off until the permission is used.
+/// The type in the bound that makes a refused permission a compile error. Its lifetime delays the check of that bound
+/// until a kernel actually uses the permission.
 pub struct Use<'a, Answer>(PhantomData<&'a Answer>);
 
 #[allow(missing_docs)]
@@ -131,8 +132,8 @@ impl<'a, P> SlotView<'a, f32, P> {
         self.0.needed_rows()
     }
 
-    /// The memory that the kernel has asked to [`keep`](super::SlotSetup::keep) with this weight. `fill` is called first unless
-    /// it has been since the weights last changed.
+    /// The memory that the kernel has asked to [`keep`](super::SlotSetup::keep) with this weight. If it has not been
+    /// filled since the weights last changed, `fill` is called on it first.
     pub(crate) fn kept(&mut self, fill: impl FnOnce(&mut [f32])) -> Option<&[f32]> {
         let (header, values) =
             Cpu::slice_mut::<f32>(self.0.frame.write_at(1, Which::Value)?.0).split_at_mut(KEPT_HEADER);
@@ -144,7 +145,8 @@ impl<'a, P> SlotView<'a, f32, P> {
     }
 }
 
-/// The elements before what a kernel keeps. The first is 0 until that has been filled.
+/// The number of `f32` in the header before the data that a kernel keeps. The first is 0 until the data has been
+/// filled.
 pub(crate) const KEPT_HEADER: usize = 16;
 
 impl<'a, P> OptionalView<'a, f32, P> {
@@ -259,6 +261,30 @@ impl<'a, T: Element, P, D: DeviceKind> OptionalView<'a, T, P, D> {
             self.device.clear(&mut bytes);
         }
         Some(bytes)
+    }
+}
+
+/// For kernels that take floats in the type that they are stored in: a part's bytes, with that type.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl<'a, T, P, D> OptionalView<'a, T, P, D> {
+    pub(crate) fn part(&self, which: Which) -> Option<(super::span::Span<'a>, ElementType)> {
+        Some((self.frame.read(0, which)?, which.of(&self.frame.operands()[0])?.element))
+    }
+
+    pub(crate) fn part_mut(&mut self, which: Which) -> Option<((SpanMut<'_>, Store), ElementType)> {
+        let element = which.of(self.frame.operands().first()?)?.element;
+        Some((self.frame.write(which)?, element))
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl<'a, T, P, D> SlotView<'a, T, P, D> {
+    pub(crate) fn part(&self, which: Which) -> Option<(super::span::Span<'a>, ElementType)> {
+        self.0.part(which)
+    }
+
+    pub(crate) fn part_mut(&mut self, which: Which) -> Option<((SpanMut<'_>, Store), ElementType)> {
+        self.0.part_mut(which)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Records a step that is not to be taken, for whoever wants to look at it as a whole.
+//! Records a step without taking it, so that another part of the library can examine its whole graph.
 
 use super::{Trace, TracedSession, values};
 use crate::engine::{Engine, Freezing};
@@ -18,8 +18,8 @@ pub(crate) struct Recorded<'a> {
 }
 
 impl TracedSession {
-    /// Records `loss`, creates the weights that are new, and calls `look`. It does not count as a discarded step, even if
-    /// it reads values, so the random streams stay as they are and no warning hears of it.
+    /// Records `loss`, creates the weights that are new, and calls `look`. The trace does not count as a discarded
+    /// step, even if it reads values. So the random streams stay as they are, and it causes no warning.
     #[track_caller]
     pub(crate) fn record_aside<S: Shape, E: Element, T>(
         &mut self,

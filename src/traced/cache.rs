@@ -24,7 +24,8 @@ pub struct CacheStats {
 }
 
 pub(super) struct Plans {
-    /// The hash only makes a mismatch quick: the whole structure is compared.
+    /// The key starts with a hash of the structure, only so that a mismatch is found quickly. A hit compares the whole
+    /// structure.
     cache: Cache<(u64, Structure), Arc<Executable>>,
     most_bytes: usize,
     hasher: foldhash::fast::FixedState,
@@ -36,7 +37,7 @@ impl Plans {
         Self { cache: Cache::new(most_entries), most_bytes, hasher: Default::default(), counts: CacheStats::default() }
     }
 
-    /// The plan for `structure`, and whether `make` had to make it. One without a structure is not kept.
+    /// The plan for `structure`, and whether `make` had to make it. A plan without a structure is not cached.
     pub fn find(&mut self, structure: Option<Structure>, make: impl FnOnce() -> Executable) -> (Arc<Executable>, bool) {
         let key = structure.map(|structure| (self.hasher.hash_one(&structure), structure));
         if key.as_ref().is_some_and(|key| self.cache.touch(key)) {
@@ -44,7 +45,7 @@ impl Plans {
                 self.counts.hits += 1;
                 return (Arc::clone(self.cache.current()), false);
             }
-            // Its error names the lines of the trace that it was made for.
+            // A plan that has failed is made anew, because its error names the source lines of the earlier trace.
             self.cache.retain(|_, executable| !executable.has_failed());
         }
         self.counts.misses += 1;

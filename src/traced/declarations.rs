@@ -9,22 +9,24 @@ use crate::error::Origin;
 use crate::graph::draft::Draft;
 use crate::graph::names::check_pattern;
 use crate::graph::{Graph, GraphData, SizeRef, Source, SourceKind};
-use crate::weights::Drawing;
+use crate::weights::Initialisation;
 use crate::{Error, Result, Weights};
 
 pub(crate) struct Declarations {
     /// A graph of nothing but sources. The position of each is the id of its parameter in the engine.
     all: Draft,
-    /// By id.
+    /// Whether each parameter is frozen, by its id.
     frozen: Vec<bool>,
     pub freezing: Freezing,
-    /// The builder's prefixes, until they have been seen to name a weight.
+    /// The prefixes that the session's builder has frozen. They stay here until each has been seen to name a weight.
     unchecked: Vec<(String, Origin)>,
-    /// By source of the open trace, as far as they have been linked.
+    /// For each source of the open trace that has been linked so far, the id of its parameter, if it is a weight or a
+    /// state.
     ids: Vec<Option<usize>>,
-    /// How many the other ranks know of.
+    /// How many of the declarations the other ranks know of.
     shared: usize,
-    /// How many there were when the run started, with its first step or by resuming, once there are any.
+    /// How many declarations there were when the run started, with its first step or by resuming. `None` until it has
+    /// started with at least one.
     initial: Option<usize>,
 }
 
@@ -56,8 +58,9 @@ impl Declarations {
         self.all.graph.values[id].largest.is_like(graph.type_of(source)).then_some(id)
     }
 
-    /// Links the sources that are new since the last call. Only a name that no trace has had waits for the queued steps.
-    pub(super) fn link(&mut self, trace: &GraphData, pipeline: &mut Pipeline, drawing: Drawing) -> Result<()> {
+    /// Finds or creates the parameters of the trace's sources that are new since the last call. It waits for the queued
+    /// steps only if it meets a weight or a state that no trace has declared before.
+    pub(super) fn link(&mut self, trace: &GraphData, pipeline: &mut Pipeline, drawing: Initialisation) -> Result<()> {
         let first = self.ids.len();
         for source in &trace.sources[first..] {
             let mut id = self.find(trace, source);
@@ -70,7 +73,7 @@ impl Declarations {
     }
 
     /// Finds or makes each new weight and state of `graph` in the store, and gives it a parameter in the engine.
-    pub fn declare(&mut self, engine: &mut Engine, graph: &GraphData, drawing: Drawing) -> Result<()> {
+    pub fn declare(&mut self, engine: &mut Engine, graph: &GraphData, drawing: Initialisation) -> Result<()> {
         let home = |source: usize| self.find(graph, &graph.sources[source]).is_none().then(|| engine.device());
         let entries = engine.weights.write().link(graph, home, drawing)?;
         for (source, entry) in graph.sources.iter().zip(entries).filter(|(_, entry)| entry.is_some()) {
@@ -100,7 +103,8 @@ impl Declarations {
         all.sources[ids].iter().try_for_each(|source| copy_source(all, source, &mut draft)).map(|()| draft.finish())
     }
 
-    /// Notes that the run has started. Gives the ids of what has been declared only since.
+    /// Notes that the run has started, unless it has already. Returns the ids of what has been declared since its
+    /// start.
     pub fn start_run(&mut self) -> Range<usize> {
         self.initial = self.initial.or(Some(self.count()).filter(|&count| count > 0));
         self.initial.unwrap_or(0)..self.count()

@@ -1,4 +1,5 @@
-//! Cuts out of a trace the part that a read or a backward pass needs, and numbers it so that equal parts look the same.
+//! Cuts out of a trace the *fragment* that a read or a backward pass needs. The fragment's values are numbered anew, so
+//! that the same computation looks the same wherever it occurs, and can use the same cached plan.
 
 use foldhash::{HashMap, HashSet};
 
@@ -12,13 +13,15 @@ use crate::task::Role;
 /// Some nodes of a trace, and the values that they touch.
 pub(super) struct Fragment<'t> {
     pub trace: &'t GraphData,
-    /// In order.
+    /// The fragment's nodes, in the order in which they were recorded.
     pub nodes: Vec<&'t Node>,
-    /// An output of each node that is here only for what it does to a state.
+    /// One output, by its number in the fragment, of each node that is included only because it changes a state.
     pub effects: Vec<ValueId>,
-    /// Each state that starts as a read has left it, with the last node that has touched it by then.
+    /// The states that start with the values that an earlier read has left in them. Each comes with the last node that
+    /// had touched it by then.
     pub starts: Vec<(ValueId, usize)>,
-    /// The trace's values by their number here, and whether each comes from outside.
+    /// For each value of the fragment: its id in the trace, and whether it comes from outside the fragment. `numbers`
+    /// maps the other way.
     values: Vec<(ValueId, bool)>,
     numbers: HashMap<ValueId, usize>,
 }
@@ -27,8 +30,11 @@ pub(super) struct Fragment<'t> {
 pub(super) type StateHistory = HashMap<ValueId, Vec<usize>>;
 
 impl<'t> Fragment<'t> {
-    /// What `roots` are computed from, back to the values that `is_cut`, and the nodes in `extra`. A node that has a state
-    /// needs all that have touched that state before it, back to one after which the state `is_known`.
+    /// Collects the nodes in `extra`, and all nodes that they and the `roots` are computed from. The search stops at
+    /// each value that `is_cut`, which becomes an input of the fragment.
+    ///
+    /// A node that uses a state also needs the earlier nodes that have touched that state. That search stops at a node
+    /// after which the state's values are kept, as `is_known` tells.
     pub fn new(
         trace: &'t GraphData,
         roots: &[ValueId],
@@ -44,15 +50,18 @@ impl<'t> Fragment<'t> {
         let mut pending = Vec::from_iter(roots.iter().filter_map(|&root| producer(root)));
         let (mut for_state, mut effects) = (Vec::from_iter(extra), Vec::new());
         let (mut taken, mut nodes) = (HashSet::default(), Vec::new());
-        // The first node so far that touches each state, and the nodes after which a state is taken as known.
+        // `firsts` has, for each state, the earliest node taken so far that touches it. `starts` has the nodes after
+        // which a state's kept values are to be used.
         let (mut firsts, mut starts) = (HashMap::<ValueId, usize>::default(), Vec::<(ValueId, usize)>::new());
         loop {
-            // A state cannot start after a node of the fragment that touches it.
+            // Kept values are of no use if the fragment also runs a node that touches the state at or before that
+            // point. The node after which they were kept must then run too.
             if pending.is_empty() && for_state.is_empty() {
                 for_state
                     .extend(starts.extract_if(.., |(state, after)| firsts[state] <= *after).map(|(_, after)| after));
             }
-            // A node counts as an effect only if no value leads to it, since being an output keeps it from being fused.
+            // Nodes that a value leads to are taken first. Only the others count as effects, because an effect becomes
+            // an output of the plan, which keeps it from being fused.
             let next = pending.pop().map(|node| (node, false)).or_else(|| Some((for_state.pop()?, true)));
             let Some((node, is_effect)) = next else { break };
             if !taken.insert(node) {
@@ -100,12 +109,12 @@ impl<'t> Fragment<'t> {
         });
     }
 
-    /// The number here of one of the trace's values, if the fragment reads or computes it.
+    /// The fragment's number for one of the trace's values, if the fragment reads or computes it.
     pub fn number(&self, value: ValueId) -> Option<usize> {
         self.numbers.get(&value).copied()
     }
 
-    /// The trace's value that has this number here.
+    /// The trace's value that has this number in the fragment.
     pub fn value(&self, number: usize) -> ValueId {
         self.values[number].0
     }
@@ -116,10 +125,12 @@ impl<'t> Fragment<'t> {
         self.values.iter().filter(move |(value, is_outside)| *is_outside && !is_sizes(*value)).map(|(value, _)| *value)
     }
 
-    /// Everything that [`graph`](Self::graph) depends on, but for names and origins. `None` if that cannot be told.
+    /// The key of this fragment in the cache of plans: everything that [`graph`](Self::graph) depends on, except names
+    /// and origins. `None` if an operator cannot be described in a key.
     pub fn structure(&self, is_input: impl Fn(ValueId) -> bool, sample_axes: &[&str]) -> Option<Structure> {
         let mut structure = Structure::with_capacity(14 * self.values.len());
-        // Names matter in one way: how a loss combines micro-batches depends on which axes have the same, and on `Batch`.
+        // Axis names are left out, except for what decides how a loss combines micro-batches: which axes share a name,
+        // and which are named `Batch` or as another axis of samples.
         let mut names = Vec::from_iter(["", BATCH].into_iter().chain(sample_axes.iter().copied()));
         structure.number(self.values.len());
         for &(value, is_outside) in &self.values {

@@ -1,4 +1,4 @@
-//! What the planner is asked for a fragment of a trace.
+//! Fills in what the planner needs to know about a fragment of a trace.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::task::Mode;
 /// An arena this small is not worth packing tightly, for a graph that may never come again.
 const AMPLE_BYTES: usize = 1 << 20;
 
-/// What a plan depends on of a source, beyond its type.
+/// The facts about a source, beyond its type, that a plan depends on.
 #[derive(Default)]
 pub(super) struct SourceFlags {
     /// Its gradient is wanted, if one reaches it.
@@ -27,7 +27,8 @@ impl SourceFlags {
     }
 }
 
-/// Completes the `goal` of a fragment, which has its outputs and seeds.
+/// Fills in the rest of a fragment's `goal`, whose outputs and seeds are set already. `flags` has an entry for each
+/// source.
 pub(super) fn complete(mut goal: PassGoal, flags: &[SourceFlags], settings: &Settings) -> PassGoal {
     let (graph, reached) = (&goal.graph.0, goal.graph.0.reaching(&goal.seeds));
     goal.differentiated =

@@ -58,7 +58,8 @@ const DEFAULT_CACHED_BYTES: usize = 64 << 20;
 /// Make one with [`Session::traced`]. It creates each weight when a step first declares it. Dropping it waits for the
 /// steps that are queued.
 pub struct TracedSession<O = Given> {
-    /// It holds the [`Tracer`], so that tensors can reach that.
+    /// The builder that records each trace. It also holds the [`Tracer`], so that a tensor can reach the tracer through
+    /// its builder.
     graph: GraphBuilder,
     weights: Weights,
     device: Device,
@@ -107,8 +108,9 @@ impl<O> SessionBuilder<Traced, Given, O> {
 impl<O> TracedSession<O> {
     /// Starts a step in training mode.
     ///
-    /// At most two earlier steps are still on their way when it returns. If it has waited for one that failed, and no
-    /// other call has returned that error, this does. The steps that were queued behind that one are discarded.
+    /// When this returns, at most two earlier steps are still queued or running. If it had to wait for a step that
+    /// failed, and no other call has returned that error, it returns the error. The steps that were queued behind the
+    /// failed one are discarded.
     #[track_caller]
     pub fn trace(&mut self) -> Result<Trace<'_, Forwarded, O>> {
         let line = std::panic::Location::caller();

@@ -13,27 +13,30 @@ use crate::manager::Priority;
 use crate::weights::Settle;
 use crate::{Device, Error, Result};
 
-/// One pass runs and another is planned while a third is recorded.
+/// How many jobs may still be queued when a new trace begins. With two, one runs and one is planned while the next is
+/// recorded.
 const MOST_IN_FLIGHT: usize = 2;
 
+/// A traced session's jobs on the device's queue. It has nothing to do with pipeline parallelism.
 pub(super) struct Pipeline {
     device: Device,
     worker: Arc<Mutex<Worker>>,
     in_flight: VecDeque<Queued>,
-    /// The job that was submitted last, for whoever reads the weights.
+    /// The job that was submitted last. A reader of the weights waits for it.
     latest: Arc<Mutex<Option<Queued>>>,
     failures: Failures,
 }
 
+/// The errors of passes that ran after their call had returned.
 #[derive(Default)]
-struct Unheard {
+struct PendingErrors {
     /// The errors that no call has returned yet, each with the ticket of its pass.
     errors: Vec<(Ticket, Error)>,
-    /// How many have been returned.
+    /// How many errors have been returned to the caller.
     heard: u64,
 }
 
-type Failures = Arc<Mutex<Unheard>>;
+type Failures = Arc<Mutex<PendingErrors>>;
 
 /// A job on the queue: a backward pass, an update, or both.
 #[derive(Clone)]
@@ -44,6 +47,7 @@ pub(super) struct Queued {
     failures: Failures,
 }
 
+/// The result of a queued pass, and the signal that it is there.
 #[derive(Default)]
 struct Done {
     outcome: OnceLock<Result<Outcome>>,
@@ -68,7 +72,7 @@ impl Pipeline {
         }
     }
 
-    /// Queues a `part` of the step that `batch` belongs to.
+    /// Queues a job that calls `part` with the engine, as a part of the step that `batch` belongs to.
     pub fn submit(
         &mut self,
         batch: BatchId,
@@ -95,7 +99,8 @@ impl Pipeline {
         Ok(queued)
     }
 
-    /// What waits for the queue, and gives its errors, before the weights are read.
+    /// A callback for the store of weights to call before they are read. It waits for the queued jobs, and returns
+    /// their errors.
     pub fn settle(&self) -> Settle {
         let latest = Arc::downgrade(&self.latest);
         Arc::new(move || {
@@ -115,7 +120,7 @@ impl Pipeline {
         last.map_or(Ok(()), |last| report(&self.failures, Some(last)))
     }
 
-    /// Waits for all that is queued. Its errors stay to be reported.
+    /// Waits for all queued jobs, and locks the worker. Their errors are left for a later call to return.
     pub fn idle(&mut self) -> MutexGuard<'_, Worker> {
         self.in_flight.back().into_iter().for_each(Queued::finish);
         lock(&self.worker)
@@ -150,7 +155,7 @@ impl Queued {
         self.done.outcome.get().is_some()
     }
 
-    /// Waits for the job. The errors of earlier ones stay to be reported.
+    /// Waits for the job, and returns its own result. The errors of earlier jobs are left for a later call to return.
     pub fn outcome(&self) -> Result<&Outcome> {
         self.finish();
         self.done.outcome.wait().as_ref().map_err(Clone::clone)
@@ -163,7 +168,7 @@ impl Queued {
     }
 }
 
-/// Takes the errors up to a ticket, or all.
+/// Removes and returns the unreported errors of the jobs up to the ticket `last`, or of all jobs if that is `None`.
 fn report(failures: &Failures, last: Option<Ticket>) -> Result<()> {
     let mut failures = lock(failures);
     let count = failures.errors.partition_point(|(ticket, _)| last.is_none_or(|last| *ticket <= last));

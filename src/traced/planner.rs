@@ -1,16 +1,18 @@
-//! The second stage of a traced step: the backward graph, the passes and the plan, on a thread of their own.
+//! The second stage of a traced step: a thread that differentiates, optimises and plans a fragment while the caller
+//! goes on recording.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use crate::engine::Executable;
 
-/// The thread that makes plans ahead of their runs. It starts with the first, and ends with its session.
+/// The thread that makes plans ahead of their runs. It starts when the first plan is ordered, and ends with its
+/// session.
 #[derive(Default)]
 pub(super) struct PlannerThread(Option<Sender<Arc<Executable>>>);
 
 impl PlannerThread {
-    /// If there is no thread to be had, the plan is simply made by its run.
+    /// Has the thread plan `executable`. If the thread cannot be started, the plan is made when it is first run.
     pub fn start(&mut self, executable: &Arc<Executable>) {
         let sender = self.0.get_or_insert_with(|| {
             let (sender, received) = channel::<Arc<Executable>>();

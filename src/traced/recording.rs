@@ -1,4 +1,5 @@
-//! What is known about the open trace beyond its graph, and above all what its reads have kept.
+//! What is known about the open trace beyond its graph. That is above all the values which reads have computed, and
+//! which are kept so that later reads need not compute them again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,7 +13,8 @@ use crate::graph::construct::Construct;
 use crate::graph::{GraphData, Node, SourceKind, ValueId};
 use crate::task::Role;
 
-/// How many of the values that reads have left a state with are kept. A read in a loop may go back a round or two.
+/// How many versions of each state are kept from earlier reads. A read in a loop may need the state of a round or two
+/// before.
 const KEPT_STATES: usize = 4;
 
 #[derive(Default)]
@@ -20,26 +22,30 @@ pub(super) struct Recording {
     /// The first node and the first output of the present micro-batch.
     pub first_node: usize,
     pub first_output: usize,
-    /// The sources that are data, in order.
+    /// The constants that were given with `Trace::data`, in ascending order.
     pub data: Vec<ValueId>,
-    /// The values that have been computed, and whether each was asked for.
+    /// The values that have been computed, each with whether the user has asked for it, or it was only computed on the
+    /// way.
     pub kept: BTreeMap<ValueId, (Value, bool)>,
-    /// The values of the outermost scopes that have ended, in order.
+    /// The range of values of each outermost scope that has ended, in order.
     ended: Vec<Range<ValueId>>,
     pub history: StateHistory,
-    /// The nodes before this one are in the history.
+    /// How many of the trace's nodes have been entered in `history`.
     scanned: usize,
-    /// By state: the latest values that reads have left it with, each after the node of that number.
+    /// For each state, the values that the latest reads have left in it, newest first. Each comes with the last node
+    /// that had touched the state by then.
     kept_states: BTreeMap<ValueId, VecDeque<(usize, Buffer)>>,
     /// The loss of the step's first micro-batch.
     pub first_loss: Option<Arc<Objective>>,
-    /// The latest backward pass, until it is submitted, and the values that it keeps.
+    /// The latest backward pass is in `unsent` until it is queued, and its job is in `sent` afterwards. `results` lists
+    /// the values that the pass keeps.
     pub unsent: Option<Pass>,
     pub results: Vec<ValueId>,
     pub sent: Option<Queued>,
     pub clipping: Clipping,
     pub has_been_read: bool,
-    /// The weights and the random streams may have moved on.
+    /// Whether the step has ended. The weights and the random streams may then have changed, so a value that depends on
+    /// them cannot be computed again.
     pub is_over: bool,
 }
 
@@ -74,17 +80,19 @@ impl Recording {
         }
     }
 
-    /// Whether a pass with a backward takes the value as it was read: it has no gradient, and computing it again with
-    /// other rounding might decide a comparison or a draw another way.
+    /// Whether later passes must use the value that a read has kept, and not compute it again. That holds for a value
+    /// without a gradient: computed again with other rounding, it might decide a comparison or a draw another way.
     pub fn is_settled(&self, trace: &GraphData, value: ValueId) -> bool {
         let has_no_gradient =
             |node: &Node| node.marks.stops_gradient || !trace.values[value].largest.element().is_float();
         trace.producer(value).is_some_and(has_no_gradient) && self.kept.contains_key(&value)
     }
 
-    /// What a read of `value` runs. It starts from the values that have been kept, but for those that a gradient flows through.
+    /// The fragment that a read of `value` runs. It starts from the values that have been kept, except those that a
+    /// gradient inside the trace may flow through, which are computed again.
     pub fn fragment_for<'t>(&self, trace: &'t GraphData, value: ValueId) -> Fragment<'t> {
-        // What is older than every tensor that is differentiated by cannot depend on one.
+        // `oldest` is the earliest tensor with respect to which the fragment takes a gradient. No value before it can
+        // depend on such a tensor, so those may still be cut.
         let mut oldest = usize::MAX;
         loop {
             let is_cut = |value| (value <= oldest && self.kept.contains_key(&value)) || self.is_settled(trace, value);
@@ -112,7 +120,8 @@ impl Recording {
         }
     }
 
-    /// The values of a read that later ones may need: those outside every scope that has ended, and those that have left one.
+    /// The values of `fragment` that later reads may need. Those are the values outside every scope that has ended, and
+    /// the values of such a scope that a node outside it reads.
     pub fn worth_keeping(&self, fragment: &Fragment<'_>) -> Vec<ValueId> {
         let scope = |value: ValueId| {
             self.ended

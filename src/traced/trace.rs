@@ -42,7 +42,7 @@ impl<'s, P: Phase, O> Trace<'s, P, O> {
 
     /// Creates the weights and states that have been recorded, so that they can be set, loaded or frozen, and runs nothing.
     ///
-    /// A checkpoint knows the model by the layers of the first trace that ends so.
+    /// A checkpoint identifies the model by the layers of the first trace that ends with this call.
     pub fn declare_weights(self) -> Result<()> {
         self.0.recorded(|trace| {
             let tracer = &mut *tracer_of(self.0)?.borrow_mut();

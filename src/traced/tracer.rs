@@ -1,4 +1,9 @@
-//! The first stage of a traced step, on the caller's thread: it turns what has been recorded into passes.
+//! Turns what a trace has recorded into passes that the engine can run.
+//!
+//! A traced step goes through three stages, which overlap from step to step. This is the first, and runs on the
+//! caller's thread. The second makes the plan (`planner.rs`), and the third runs it on the device's queue
+//! (`worker.rs`). A *read* is a call such as `value()`, which computes one tensor in the middle of a trace and waits
+//! for it.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -25,13 +30,13 @@ use crate::review::Review;
 use crate::session::options::Options;
 use crate::task::Mode;
 use crate::task::signature::Argument;
-use crate::weights::{Drawing, Provenance};
+use crate::weights::{Initialisation, Provenance};
 use crate::{Graph, Result, Weights};
 
 pub(crate) struct Tracer {
     pub(super) settings: Arc<Settings>,
     pub(super) store: Weights,
-    /// `None` without an optimizer.
+    /// The checks that warn of likely mistakes. `None` without an optimizer.
     pub review: Option<Arc<Review>>,
     /// `None` unless other ranks share each batch.
     parallel: Option<Parallel>,
@@ -41,18 +46,20 @@ pub(crate) struct Tracer {
     pub declarations: Declarations,
     /// The nodes of the first trace that was recorded only to declare the weights, and how many it declared.
     pub declared_model: Option<(Vec<Node>, usize)>,
-    /// What the next update is sent with. There are no rates without an optimizer.
+    /// The learning rates that the next update is sent with. The list is empty without an optimizer.
     pub rates: Vec<f32>,
     pub(super) schedule: Schedule,
     pub evaluations: u64,
-    /// Whether the user has given a seed, and whether each optimizer group has been seen to choose a weight.
+    /// `is_seeded` says whether the user has given a seed, and `has_checked_groups` whether each optimizer group has
+    /// been seen to choose a weight.
     is_seeded: bool,
     has_checked_groups: bool,
     batch: BatchId,
     pub(super) step: Recording,
 }
 
-/// What is wanted of a fragment, in the trace's values.
+/// The results that a fragment's plan is asked for, as values of the trace. The `outputs` must be computed. The
+/// `spare_outputs` are kept for later reads if the plan computes them anyway.
 #[derive(Default)]
 struct Wanted<'a> {
     outputs: &'a [ValueId],
@@ -93,8 +100,8 @@ impl Tracer {
         self.batch.trace
     }
 
-    /// Whether a later trace than so many has completed its step, once those that are queued have run. Their errors
-    /// count as heard.
+    /// Waits for the queued steps, and tells whether a trace after the first `traces` has completed its step. The
+    /// errors of those steps are dropped, and no later call returns them.
     pub fn has_stepped_after(&mut self, traces: u64) -> bool {
         _ = self.pipeline.drain();
         self.pipeline.idle().completed > traces
@@ -110,14 +117,15 @@ impl Tracer {
         self.pipeline.make_room()
     }
 
-    /// Takes note of what has been recorded since the last call.
+    /// Takes note of the nodes, weights and states that have been recorded since the last call.
     pub(super) fn catch_up(&mut self, trace: &GraphData) -> Result<()> {
         self.step.scan(trace);
         ensure!(trace.variables.is_empty(), Size, "a trace has no variable axes: give `of` the size that the data has");
-        // A session that only evaluates is like an inference session.
+        // A session with no optimizer and no seed that evaluates is treated like an inference session: nobody has
+        // chosen the initial values of the weights that it creates.
         let is_nobody = self.rates.is_empty() && !self.is_seeded && self.batch.mode == Mode::Evaluation;
         let provenance = if is_nobody { Provenance::Nobody } else { self.settings.drawing.provenance };
-        self.declarations.link(trace, &mut self.pipeline, Drawing { provenance, ..self.settings.drawing })
+        self.declarations.link(trace, &mut self.pipeline, Initialisation { provenance, ..self.settings.drawing })
     }
 
     /// Waits for the steps that are queued, and gives their errors.
@@ -125,8 +133,8 @@ impl Tracer {
         self.flush().and_then(|()| self.pipeline.drain())
     }
 
-    /// Calls `work` with the engine once the queued steps have succeeded, with the caller's latest settings in it. Ranks
-    /// must all call this.
+    /// Waits for the queued steps, and if they have succeeded, calls `work` with the engine. The engine has the
+    /// caller's latest rates and schedule by then. In a parallel session, all ranks must call this.
     pub fn with_engine<T>(&mut self, work: impl FnOnce(&mut Engine, &mut Declarations) -> Result<T>) -> Result<T> {
         self.pipeline.drain()?;
         let engine = &mut self.pipeline.idle().engine;
@@ -136,7 +144,7 @@ impl Tracer {
         work(engine, &mut self.declarations)
     }
 
-    /// The bytes of a value, for which only what has not been kept is run.
+    /// Computes `value` and returns its bytes. Values that earlier reads have kept are not computed again.
     pub(super) fn read(&mut self, trace: &GraphData, value: ValueId) -> Result<Value> {
         self.catch_up(trace)?;
         self.review_read(trace, self.batch.mode)?;
@@ -168,7 +176,8 @@ impl Tracer {
         Ok(asked.expect("the plan's first output is the one that was asked for"))
     }
 
-    /// Prepares the backward pass of the present micro-batch, and has its plan made. It is sent with what follows it.
+    /// Prepares the backward pass of the present micro-batch, and has its plan made. The pass is queued later, in one
+    /// job with whatever follows it, such as the update. Without an optimizer it is queued at once.
     pub(super) fn backward(&mut self, trace: &GraphData, loss: ValueId) -> Result<()> {
         self.reach(Progress::Closed);
         self.catch_up(trace)?;
@@ -199,7 +208,8 @@ impl Tracer {
         if self.rates.is_empty() { self.flush() } else { Ok(()) }
     }
 
-    /// Fails, until it has once succeeded, if an optimizer group chooses none of the weights so far.
+    /// Fails if an optimizer group chooses none of the weights declared so far. After its first success it checks no
+    /// more.
     fn check_groups(&mut self) -> Result<()> {
         if !self.has_checked_groups {
             let optimizers = &self.pipeline.idle().engine.optimizers;
@@ -282,8 +292,8 @@ impl Tracer {
         if self.step.unsent.is_some() { self.submit(|_, _| Ok(())).map(drop) } else { Ok(()) }
     }
 
-    /// Queues that pass, and what is to follow it in the same job. Ranks that share a batch wait for the job, since its
-    /// collectives must keep their order with the caller's.
+    /// Queues one job that runs the prepared backward pass, if there is one, and calls `then`. In a parallel session
+    /// this also waits for the job, since its collectives must keep their order with the caller's.
     fn submit(
         &mut self,
         then: impl FnOnce(&mut Engine, &mut Outcome) -> Result<()> + Send + 'static,
@@ -312,7 +322,7 @@ impl Tracer {
         Ok(())
     }
 
-    /// What each source of a fragment is in this trace.
+    /// Binds each source of a fragment to a parameter, or to the bytes that it has in this trace.
     fn bind(&self, fragment: &Fragment<'_>) -> Result<Bindings> {
         let (trace, step) = (fragment.trace, &self.step);
         if let Some(early) = fragment.nodes.first().filter(|node| node.id < step.first_node) {
@@ -341,7 +351,7 @@ impl Tracer {
         Ok(bindings)
     }
 
-    /// Finds or orders the plan of a fragment, and binds it to this trace.
+    /// Finds the plan of a fragment in the cache, or has a new one made, and binds it to this trace.
     fn pass(&mut self, fragment: &Fragment<'_>, wanted: Wanted<'_>) -> Result<Pass> {
         let (bindings, trace, step, mode) = (self.bind(fragment)?, fragment.trace, &self.step, self.batch.mode);
         let has_data = fragment.sources().any(|value| step.data.binary_search(&value).is_ok());
@@ -379,7 +389,8 @@ impl Tracer {
             let goal = PassGoal { outputs, spare_outputs, seeds, ..PassGoal::new(graph, mode) };
             Executable::new(complete(goal, &flags, &self.settings), &self.settings)
         });
-        // A read waits for its plan anyway, so it makes it itself.
+        // A read must wait for its plan anyway, so it plans on the caller's thread. Only a backward pass is planned
+        // ahead.
         if is_new && has_backward {
             self.planner.start(&executable);
         }

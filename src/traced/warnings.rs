@@ -23,7 +23,8 @@ impl Tracer {
         self.review.iter().for_each(|review| review.reach(progress));
     }
 
-    /// Checks the first micro-batch of a step. Only the session's first has its graph checked.
+    /// Runs the checks on the first micro-batch of a step. The graph itself is checked only in the session's first
+    /// step.
     pub(super) fn review_step(&self, trace: &GraphData, loss: ValueId) -> Result<()> {
         let Some(review) = self.review.as_ref().filter(|_| self.step.first_loss.is_none()) else { return Ok(()) };
         let (is_data, feed) = (&|source: &Source| self.is_data(source), &Feed::new());
@@ -46,8 +47,8 @@ impl Tracer {
         review.train_on(|| Roles::of(trace, is_data).batch(trace, feed))
     }
 
-    /// At the first read of a trace that has data, checks the data of an evaluation. A training trace counts as a step from then on, unless it
-    /// has had its `backward`.
+    /// Tells the checks of the first read of a trace that has data, unless the step has had a `backward`. An evaluation
+    /// then has its data checked, and a training trace counts from then on as a step that has run forward.
     pub(super) fn review_read(&mut self, trace: &GraphData, mode: Mode) -> Result<()> {
         let is_first = !self.step.data.is_empty()
             && !std::mem::replace(&mut self.step.has_been_read, true)

@@ -1,4 +1,4 @@
-//! The third stage of a traced step: the engine, and which of the queued jobs it may still run.
+//! The third stage of a traced step: runs the queued jobs on the engine, and skips those that follow a failure.
 
 use crate::engine::feed::Feed;
 use crate::engine::{Engine, Pass, RandomKey, Value};
@@ -21,7 +21,7 @@ pub(super) struct Worker {
     /// The trace whose step is open in the engine, and its error if it has failed.
     trace: u64,
     failure: Option<Error>,
-    /// How many steps have failed, and how the last did.
+    /// How many steps have failed, and the error of the latest.
     failures: u64,
     latest_failure: Option<Error>,
     /// The latest trace whose step has been completed.
@@ -53,11 +53,11 @@ impl Worker {
         Ok(RandomKey::Training { batch: batch.number, discards: engine.counts.discards })
     }
 
-    /// Runs a part of a step, which was asked for after the caller had `heard` of so many failures. An error comes with
-    /// whether it is a new one.
+    /// Runs one `part` of a step. `heard` is the number of failures that had been returned to the caller when it queued
+    /// this part. An error comes with `true` if it is new, and with `false` if it only repeats an earlier one.
     ///
-    /// Nothing runs behind a failure that the caller has not heard of, since a loop that stops at its first error would
-    /// not have come so far.
+    /// A part does not run after a failure that the caller had not heard of, since a loop that stops at its first error
+    /// would never have queued it.
     pub fn attempt<T>(
         &mut self,
         batch: BatchId,

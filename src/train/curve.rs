@@ -1,7 +1,7 @@
 //! The loss curve as SVG.
 
 use super::history::{History, LOSS, VALIDATION_LOSS};
-use crate::draw::plot::{Ruler, Scale};
+use crate::draw::plot::{PlotAxis, Scale};
 
 const SERIES: [(&str, &str, &str); 2] = [(LOSS, "training", "#0072b2"), (VALIDATION_LOSS, "validation", "#d55e00")];
 
@@ -15,8 +15,8 @@ pub(super) fn draw(history: &History) -> String {
     let points =
         |name| history.series(name).filter(|(_, loss)| loss.is_finite()).map(|(step, loss)| (step as f64, loss));
     let all = || SERIES.iter().flat_map(|(name, ..)| points(name));
-    let steps = Ruler::over(Scale::Count, all().map(|(step, _)| step).chain([0.0]), 0.0, [LEFT, RIGHT]);
-    let losses = Ruler::over(Scale::Linear, all().map(|(_, loss)| loss), 0.0, [BOTTOM, TOP]);
+    let steps = PlotAxis::over(Scale::Count, all().map(|(step, _)| step).chain([0.0]), 0.0, [LEFT, RIGHT]);
+    let losses = PlotAxis::over(Scale::Linear, all().map(|(_, loss)| loss), 0.0, [BOTTOM, TOP]);
 
     let mut lines = vec![
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 420" font-family="sans-serif" font-size="13">"#

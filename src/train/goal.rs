@@ -10,6 +10,7 @@ const LOWER: &str = "loss error errors err mse rmse mae mape msle rmsle nll entr
 const HIGHER: &str = "accuracy acc f1 auc auroc auprc ap map precision recall r2 iou miou dice bleu rouge psnr ssim ndcg \
                       mrr mcc kappa correlation likelihood elbo reward return";
 
+/// A score, and which way is better.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Goal {
     pub score: String,
@@ -26,7 +27,8 @@ impl Goal {
                     .split(|each: char| !each.is_alphanumeric())
                     .any(|word| known.split_whitespace().any(|own| own == word))
             };
-            // A Dice loss is a loss, and a negative likelihood is one too.
+            // A word for "lower" wins, as in "Dice loss". The word "negative" turns the direction round, as in
+            // "negative likelihood".
             let maximizes = if has(LOWER) { Some(false) } else { has(HIGHER).then_some(true) };
             Some(Self { score: name.to_owned(), maximizes: maximizes? != has("negative neg") })
         })

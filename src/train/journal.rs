@@ -12,10 +12,11 @@ use crate::data::file::{about, unreadable};
 use crate::error::ensure;
 use crate::{Graph, Result};
 
-/// It has a line of JSON for each point.
+/// The journal's file, which has a line of JSON for each point of the history.
 const NAME: &str = "history.jsonl";
 
-/// The start of the file that belongs to a checkpoint. What follows it is of a later one, or of a run that was killed.
+/// How much of the journal, from its start, belongs to a checkpoint. The rest was written for a later checkpoint, or by
+/// a run that was killed.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Mark {
     points: usize,

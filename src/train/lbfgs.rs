@@ -65,7 +65,8 @@ impl Lbfgs {
         let mut history = VecDeque::new();
         for _ in 0..self.iterations {
             let Some(next) = problem.search(&point, &direction(&point.gradient, &history))? else {
-                // The curvature may be out of date, so the plain gradient gets the last word.
+                // The remembered curvature may be out of date, so the plain gradient is tried once more before giving
+                // up.
                 if std::mem::take(&mut history).is_empty() {
                     break;
                 }

@@ -22,6 +22,7 @@ pub struct Plateau {
     pub(super) seen: Seen,
 }
 
+/// How the score has gone so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Seen {
     best: Option<f64>,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-/// How long a log file goes without a line.
+/// The longest time without a line of progress, where the output is not a terminal.
 const SILENCE: Duration = Duration::from_secs(10);
 const REDRAW: Duration = Duration::from_millis(100);
 
@@ -16,7 +16,7 @@ pub(super) struct Progress {
     /// When this part of the run began, and after how many steps.
     start: (Instant, u64),
     shown: Instant,
-    /// Of the last twenty steps or so.
+    /// A running mean of the loss, over the last twenty steps or so.
     loss: Option<f32>,
 }
 
@@ -46,7 +46,7 @@ impl Progress {
 
     pub fn line(&mut self, text: &str) {
         if !self.is_quiet {
-            // Training goes on when nobody is listening.
+            // A failed write is ignored, so that training goes on if standard error is closed.
             self.bar.suspend(|| writeln!(io::stderr(), "{text}").ok());
             self.shown = Instant::now();
         }

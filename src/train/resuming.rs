@@ -1,14 +1,14 @@
-//! Whether the latest checkpoint is of a trainer's run, and where that goes on.
+//! Checks that the latest checkpoint belongs to a trainer's run, and resumes the run from it.
 
 use super::Trainer;
 use super::state::{Data, State};
-use super::trainable::Trains;
+use super::trainable::SessionKind;
 use crate::Result;
 use crate::checkpoint::Resumable;
 use crate::error::{bail, ensure};
 
 /// The state of the latest checkpoint, if there is one and it is of this run, and what the user should be told of it.
-pub(super) fn resume<K: Trains>(
+pub(super) fn resume<K: SessionKind>(
     trainer: &mut Trainer<'_, K>,
     session: &mut impl Resumable,
     data: Data,

@@ -11,7 +11,7 @@ use super::progress::Progress;
 use super::resuming::resume;
 use super::signals::Listener;
 use super::state::{Data, State};
-use super::trainable::{Bookmark, Trainable, Trains};
+use super::trainable::{Bookmark, SessionKind, Trainable};
 use super::trainer::Length;
 use super::{Outcome, Stop, Trainer};
 use crate::checkpoint::{Checkpoints, WeightFile};
@@ -23,17 +23,19 @@ use crate::ranks::{Ranks, Tag};
 use crate::session::Report;
 use crate::{Error, ErrorKind, Result};
 
-/// The most work that a crash can cost.
+/// The longest time without a checkpoint, and so the most work that a crash can cost.
 const UNSAVED: Duration = Duration::from_secs(600);
 const UNDRAWN: Duration = Duration::from_secs(5);
 
-pub(super) struct Run<'r, 'a, K: Trains> {
+/// The state of a call of `fit`.
+pub(super) struct Run<'r, 'a, K: SessionKind> {
     trainer: Trainer<'a, K>,
     session: &'r mut K::Session,
     world: Ranks,
-    /// It goes as far as the reports that have been read. The `unread` steps follow it, all in the same epoch.
+    /// The state of the run after the last step whose report has been read. The `unread` steps follow it, all in the
+    /// same epoch.
     state: State,
-    unread: VecDeque<Unread>,
+    unread: VecDeque<PendingBatch>,
     total: u64,
     progress: Progress,
     logs: Option<Logs>,
@@ -46,14 +48,14 @@ pub(super) struct Run<'r, 'a, K: Trains> {
 }
 
 /// A batch whose step has been started, and whose report has not been read.
-struct Unread {
+struct PendingBatch {
     figures: Result<LazyFigures>,
     samples: usize,
     /// The session before the step, and after it.
     bookmarks: [Bookmark; 2],
 }
 
-impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
+impl<'r, 'a, K: SessionKind<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
     pub fn start<D: Dataset>(mut trainer: Trainer<'a, K>, session: &'r mut S, loader: &Loader<D>) -> Result<Self> {
         let (batch, seed) = loader.settings();
         let fingerprint =
@@ -106,13 +108,13 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
         loader: &Loader<D>,
         step: impl FnMut(&mut S, &D::Batch) -> Result<Report>,
     ) -> Result<Outcome> {
-        // It listens until the last checkpoint is whole.
+        // The listener catches signals until the last checkpoint has been written.
         let listener = self.trainer.stop_flag.is_none().then(Listener::new).transpose()?;
         let flag = listener.as_ref().map(Listener::flag).or(self.trainer.stop_flag.clone()).unwrap_or_default();
         let stop = self.train(loader, step, &flag);
         // Steps may still be under way, and the error of one comes before whatever has ended the loop.
         let stop = self.read_reports(true).and(stop);
-        // The curve of a run that failed shows how.
+        // The logs are written even after an error, since the curve helps to explain it.
         let history = &self.state.history;
         let drawn = self.logs.iter_mut().try_for_each(|logs| logs.append(history).and_then(|()| logs.draw(history)));
         let stop = stop.map_err(|error| self.rescue(error))?;
@@ -160,7 +162,8 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
             self.end_period()?;
             self.save_as(|all, session, state| all.save(session, state).map(drop))?;
         }
-        // What follows from a step's failure must be known before the next one starts.
+        // With `skip_non_finite`, or with a state of the user's to save, each step's outcome must be known before the
+        // next one starts.
         let Trainer { tolerated, own, ref checkpoints, .. } = self.trainer;
         let waits_always = tolerated > 0 || (own.is_some() && checkpoints.is_some());
         let mut batches = loader.epoch_after(self.state.epoch, self.state.samples);
@@ -171,7 +174,8 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
             } else if started == self.total {
                 return Ok(Stop::Finished);
             }
-            // Signals and clocks differ from rank to rank, so they vote.
+            // Signals and clocks differ from rank to rank, so the ranks vote on whether to stop and whether to save.
+            // One vote is enough.
             let mut votes = [flag.load(Ordering::SeqCst), self.saved.1.elapsed() > UNSAVED].map(f64::from);
             self.world.sum_wide(Tag::Training, started as usize, &mut votes)?;
             if votes[0] > 0.0 {
@@ -186,7 +190,7 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
             let before = self.session.bookmark();
             let figures = batch.and_then(|batch| step(self.session, &batch)).map(|report| report.0);
             let has_failed = figures.is_err();
-            self.unread.push_back(Unread { figures, samples, bookmarks: [before, self.session.bookmark()] });
+            self.unread.push_back(PendingBatch { figures, samples, bookmarks: [before, self.session.bookmark()] });
 
             let done = self.state.samples + self.unread.iter().map(|unread| unread.samples).sum::<usize>();
             let (number, ends_epoch) = (started + 1, done == self.state.data.samples);
@@ -210,7 +214,8 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
         while let Some(oldest) = self.unread.front() {
             let figures = oldest.figures.as_ref().map_err(Clone::clone).and_then(|figures| figures.get(waits));
             let Some(figures) = figures.transpose() else { break };
-            let Unread { samples, bookmarks: [before, after], .. } = self.unread.pop_front().expect("it is the oldest");
+            let PendingBatch { samples, bookmarks: [before, after], .. } =
+                self.unread.pop_front().expect("it is the oldest");
             let (step, epoch) = (self.state.step + 1, self.state.epoch + 1);
             match figures {
                 Ok(figures) => self.record(Some(figures), samples),
@@ -260,7 +265,7 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
         }
     }
 
-    /// Only the drawing of the curve depends on the clock.
+    /// Appends the new points to the logs, and redraws the loss curve if the last drawing is old enough.
     fn write_logs(&mut self) -> Result<()> {
         let Some(logs) = &mut self.logs else { return Ok(()) };
         logs.append(&self.state.history)?;
@@ -321,7 +326,7 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
                 names()
             )
         };
-        // A best by another goal is no measure for this one.
+        // A best score that was chosen by another goal cannot be compared with this one.
         let best = self.state.best.filter(|_| self.state.goal.as_ref().is_none_or(|earlier| *earlier == goal));
         let is_best = !score.is_nan() && best.is_none_or(|(_, best)| goal.is_better(score, best));
         if let Some(mut plateau) = self.trainer.plateau {
@@ -338,7 +343,8 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
         Ok(is_best)
     }
 
-    /// This comes before the step's own checkpoint, so a run that is killed between the two does both again.
+    /// Keeps the present weights as the best. This comes before the step's own checkpoint, so a run that is killed
+    /// between the two does both again.
     fn keep_best(&mut self) -> Result<()> {
         if self.trainer.restores_best && self.trainer.checkpoints.is_none() {
             let (weights, graph) = self.session.model()?;
@@ -358,7 +364,7 @@ impl<'r, 'a, K: Trains<Session = S>, S: Trainable<K>> Run<'r, 'a, K> {
                 graph.stored().map(|(name, _)| name.to_owned()).filter(|name| !self.best.contains_key(name)).collect()
             }
         };
-        // What a traced model has declared only after its best step had its first values then.
+        // A weight that a traced model declared only after its best step goes back to its initial values.
         self.session
             .inspect(|engine| weights.write().redraw(&graph.0, &later, engine.device(), engine.settings().drawing))
     }

@@ -28,7 +28,8 @@ static IS_FATAL: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(AtomicBoo
 /// How many trainers listen, or `None` before the handlers are in place.
 static LISTENERS: Mutex<Option<usize>> = Mutex::new(None);
 
-/// It has a thread that ends the grace, until its sender is dropped.
+/// Catches signals while it lives. It has a thread that ends the `GRACE` after a first signal, and that runs until the
+/// sender is dropped.
 pub(super) struct Listener(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Listener {
@@ -64,7 +65,7 @@ impl Listener {
         Ok(Self(Some((sender, thread))))
     }
 
-    /// Is set by a signal.
+    /// The flag that a signal sets.
     pub fn flag(&self) -> Arc<AtomicBool> {
         IS_ASKED.clone()
     }

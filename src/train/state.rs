@@ -8,7 +8,7 @@ use super::journal::Mark;
 use crate::Result;
 use crate::error::ensure;
 
-/// None of it depends on how many machines share the work.
+/// The state of a trainer's run. None of it depends on how many ranks share the work.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct State {
     pub data: Data,
@@ -16,16 +16,17 @@ pub(super) struct State {
     /// The epochs that are done, and the samples that are done of the next.
     pub epoch: u64,
     pub samples: usize,
-    /// The loss since it was last recorded, and since it was last printed.
+    /// `recent` is the mean loss since it was last added to the history, and `period` since it was last printed.
     pub recent: MeanLoss,
     pub period: MeanLoss,
     pub best: Option<(u64, f64)>,
-    /// What the best is best by.
+    /// The goal by which `best` was chosen.
     pub goal: Option<Goal>,
-    /// The validations since the best, and the batches passed over since the last step.
+    /// `stale` counts the validations since the best one, and `skipped` the batches passed over since the last good
+    /// step.
     pub stale: u64,
     pub skipped: u64,
-    /// The validation after the last step has failed, so it is still due.
+    /// Whether a validation is due after the last step, and has not succeeded yet.
     #[serde(default)]
     pub is_validating: bool,
     /// What a plateau schedule has seen of the scores.
@@ -36,7 +37,7 @@ pub(super) struct State {
     /// How far the folder's journal goes with this checkpoint.
     #[serde(default)]
     pub journal: Mark,
-    /// The first checkpoints that were ever written hold the history themselves.
+    /// The history so far. It is saved in the journal, but the earliest form of checkpoint holds it here.
     #[serde(default, skip_serializing)]
     pub history: History,
 }
@@ -47,7 +48,8 @@ impl State {
         (self.step, self.epoch as f64 + self.samples as f64 / self.data.samples as f64)
     }
 
-    /// Takes up `data` in place of the checkpoint's, if it is the same or changes are `allowed`. Gives a change in words.
+    /// Replaces the checkpoint's description of the data with `data`. Fails if they differ, unless changes are
+    /// `allowed`. Returns the change in words, if there is one.
     pub fn take_data(&mut self, data: Data, allowed: bool) -> Result<Option<String>> {
         let (then, now, fix) =
             (self.data.describe(), data.describe(), "give the same, choose another folder, or `allow_changes`");
@@ -55,13 +57,14 @@ impl State {
         let is_same_data = self.data.fingerprint.zip(data.fingerprint).is_none_or(|(then, now)| then == now);
         ensure!(is_same_order || allowed, Setting, "it is of a run on {then}, but this one has {now}: {fix}");
         ensure!(is_same_data || allowed, Setting, "it is of a run on other data, with as many samples: {fix}");
-        // A place in one order means nothing in another.
+        // If the order of the samples has changed, the saved place in the epoch means nothing, so the epoch starts
+        // again.
         (self.data, self.samples) = (data, if is_same_order { self.samples } else { 0 });
         Ok((!is_same_order || !is_same_data).then(|| "other data".to_owned()))
     }
 }
 
-/// What gives a place in the data its meaning.
+/// Describes a loader's data and order. A saved place in an epoch is valid only for the same description.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Data {
     pub samples: usize,
@@ -77,12 +80,13 @@ impl Data {
     }
 }
 
-/// The loss of some steps as one batch: each weighs its own denominator, or else its samples.
+/// The mean loss of some steps, as if they were one batch. Each step is weighted by its loss's denominator, or else by
+/// its samples.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct MeanLoss {
     sum: f64,
     pub samples: usize,
-    /// `None` stands for the samples.
+    /// The sum of the steps' weights. If it is `None`, the number of samples is used.
     weight: Option<f64>,
 }
 

@@ -18,19 +18,19 @@ const REVIEWED: &str = "a session with an optimizer has its checks";
     message = "only a training session has a loss, an optimizer and a learning rate",
     note = "build one with `Session::builder(graph).loss(..).optimizer(..)`"
 )]
-pub trait Trains {
+pub trait SessionKind {
     type Session;
 }
 
-impl Trains for Training {
+impl SessionKind for Training {
     type Session = Session<Self>;
 }
 
-impl Trains for UpdateInBackward {
+impl SessionKind for UpdateInBackward {
     type Session = Session<Self>;
 }
 
-impl Trains for Traced {
+impl SessionKind for Traced {
     type Session = TracedSession;
 }
 
@@ -40,7 +40,7 @@ impl Trains for Traced {
     note = "the session needs an optimizer, and a traced one is judged with `validate_traced` in place of `validate`"
 )]
 pub(super) trait Trainable<K>: Resumable {
-    /// Where it stands and its learning rates, neither of which waits for its steps.
+    /// Notes how far the session has come, and its learning rates. It does not wait for the steps that are under way.
     fn bookmark(&self) -> Bookmark;
 
     /// Whether it has completed a step since the bookmark, once those that are under way have run.
@@ -53,6 +53,7 @@ pub(super) trait Trainable<K>: Resumable {
     fn review(&self) -> Arc<Review>;
 }
 
+/// How far a session has come, and its rates there.
 pub(super) struct Bookmark {
     /// The steps of a static session, or the traces of a traced one.
     count: u64,
@@ -73,7 +74,8 @@ impl<K: Kind + Optimizes> Trainable<K> for Session<K> {
     }
 
     fn has_stepped_since(&mut self, bookmark: &Bookmark) -> bool {
-        // The trainer has an error already, and only needs the steps that a fault has discarded to be uncounted.
+        // The trainer has an error already, so these are ignored. It only needs the count of steps to leave out those
+        // that a fault has discarded.
         _ = self.device().wait();
         _ = self.built.model.engine.recover();
         self.steps() > bookmark.count

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::goal::Goal;
 use super::run::Run;
-use super::trainable::{Trainable, Trains};
+use super::trainable::{SessionKind, Trainable};
 use super::{History, Plateau};
 use crate::checkpoint::Checkpoints;
 use crate::data::{Dataset, Loader};
@@ -27,7 +27,7 @@ type Validation<'a, S> = Box<dyn FnMut(&mut S) -> Result<Scores> + 'a>;
 /// A state of the user's, as JSON.
 pub(super) trait OwnState {
     fn save(&self) -> Result<String>;
-    /// Reads `text`, and gives what puts that in the state's place.
+    /// Parses `text`, and returns a function that replaces the state with the result.
     fn read(&self, text: &str) -> Result<Box<dyn FnOnce() + '_>>;
 }
 
@@ -68,7 +68,7 @@ impl<T: Serialize + DeserializeOwned> OwnState for RefCell<T> {
 /// # Result::<()>::Ok(())
 /// ```
 #[must_use = "call `fit` to train"]
-pub struct Trainer<'a, K: Trains = Training> {
+pub struct Trainer<'a, K: SessionKind = Training> {
     pub(super) length: Length,
     pub(super) validation: Option<Validation<'a, K::Session>>,
     pub(super) validate_every: Option<u64>,
@@ -92,7 +92,7 @@ pub(super) enum Length {
     Steps(u64),
 }
 
-impl<'a, K: Trains> Trainer<'a, K> {
+impl<'a, K: SessionKind> Trainer<'a, K> {
     /// Goes through the data this many times, counting those before a resumed checkpoint.
     pub fn for_epochs(epochs: u64) -> Self {
         Self::new(Length::Epochs(epochs))
@@ -129,7 +129,7 @@ impl<'a, K: Trains> Trainer<'a, K> {
     /// `accuracy` or `f1`. For any other, call [`minimize`](Self::minimize) or [`maximize`](Self::maximize).
     pub fn validate(self, score: impl FnMut(&mut Session<K>) -> Result<Scores> + 'a) -> Self
     where
-        K: Trains<Session = Session<K>>,
+        K: SessionKind<Session = Session<K>>,
     {
         Self { validation: Some(Box::new(score)), ..self }
     }
@@ -228,7 +228,7 @@ impl<'a, K: Trains> Trainer<'a, K> {
         step: impl FnMut(&mut S, &D::Batch) -> Result<Report>,
     ) -> Result<Outcome>
     where
-        K: Trains<Session = S>,
+        K: SessionKind<Session = S>,
     {
         let counts = [
             ("validate_every", self.validate_every),
@@ -262,7 +262,7 @@ impl<'a> Trainer<'a, Traced> {
     }
 }
 
-impl<K: Trains> fmt::Debug for Trainer<'_, K> {
+impl<K: SessionKind> fmt::Debug for Trainer<'_, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer").field("length", &self.length).finish_non_exhaustive()
     }

@@ -21,22 +21,24 @@ use crate::task::{Linearity, Role, View};
 /// A list of values that is usually short.
 pub(super) type Values = SmallVec<[ValueId; 2]>;
 
-/// One pass from some values back to others.
+/// The state of one reverse-mode pass, which goes from the seeded values back to those whose gradients are wanted.
 pub(super) struct Reverse<'p, 'a> {
     pub program: &'p mut Program<'a>,
-    /// The values that lie between the two, each with the terms of its gradient so far.
+    /// Each value on a differentiable path between the two ends of the pass, with the terms of its gradient so far.
     terms: HashMap<ValueId, Values>,
-    /// The whole gradients of this pass, and the terms that nothing else has.
+    /// The gradients and terms that this pass has created. If one of these is a value's only term, it can serve as that
+    /// value's gradient without a sum node.
     own: HashSet<ValueId>,
-    /// The position of the node that computes each value, among so many nodes. Only a second derivative needs it.
+    /// The position of the node that computes each value, and how many nodes have been indexed so far. It is filled on
+    /// demand, since only a second derivative needs it.
     producers: (HashMap<ValueId, usize>, usize),
-    /// The copies of the values in the recipes of grafts.
+    /// Maps each value in the recipe of a custom gradient to the copy that this pass has made of it. See `graft.rs`.
     pub copies: HashMap<ValueId, ValueId>,
 }
 
 impl Program<'_> {
-    /// Adds the nodes that compute, by each of `xs`, the gradient of the sum of each seeded value times its seed. The
-    /// paths between them lie in the nodes from `first` on.
+    /// Adds the nodes that compute the gradient, with respect to each of `xs`, of the sum of `value * seed` over the
+    /// pairs in `seeds`. Only the nodes from position `first` on are differentiated.
     pub(super) fn differentiate(
         &mut self,
         beside: &Node,
@@ -111,7 +113,7 @@ impl Program<'_> {
 }
 
 impl Node {
-    /// Gives its lack of a line to a node that belongs to no layer.
+    /// A placeholder without a source line. It is passed as `beside` when adding a node that belongs to no layer.
     fn nowhere() -> Self {
         let (operator, origin) = (Gradients::Sum.into(), Default::default());
         Self { operator, slots: Vec::new(), id: 0, origin, label: 0, marks: Marks::default() }

@@ -5,19 +5,19 @@ use slotgrad_kernels::random::Stream;
 
 use super::differentiate::Values;
 use super::program::{Added, Program, unnamed};
-use crate::builder::define::Site;
+use crate::builder::define::NodeBuilder;
 use crate::error::{Origin, bail, ensure};
 use crate::graph::{Definition, Graph, Marks, Node, Slots, SourceKind, ValueId};
-use crate::task::erased::Meaning;
+use crate::task::erased::RecordFn;
 use crate::task::pattern::{ElementKind, ElementPattern, TermKind};
 use crate::task::{Mode, Role, Signature, Slot, TensorType, View};
 use crate::{GraphBuilder, Init, Result};
 
 /// Definitions that lie deeper inside each other than this are taken to be circular.
-pub(super) const DEEPEST: usize = 32;
+pub(crate) const DEEPEST: usize = 32;
 
 /// A definition or a derivative, recorded for one node.
-pub(super) struct Recorded {
+pub(crate) struct Recorded {
     pub graph: Graph,
     /// The graph's source that stands for each tensor of the node, and for each change.
     pub slots: Slots,
@@ -27,7 +27,7 @@ pub(super) struct Recorded {
 }
 
 /// Whether a definition sees the leading axes of `slot` as one.
-fn is_merged(signature: &Signature, slot: &Slot) -> bool {
+pub(crate) fn is_merged(signature: &Signature, slot: &Slot) -> bool {
     slot.axes.first().filter(|term| term.kind == TermKind::Shape).is_some_and(|leading| {
         signature.slots().iter().any(|other| other.axes.len() > 1 && other.axes[0].name == leading.name)
     })
@@ -48,11 +48,27 @@ pub(super) fn seen_type(signature: &Signature, slot: &Slot, tensor: &TensorType)
     unnamed(element, is_merged.then(|| leading.iter().product()).into_iter().chain(rest.iter().copied()))
 }
 
-/// Calls a `meaning` of the node's operator with stand-ins for its tensors. A derivative has the slot that is `changed`.
-pub(super) fn record<'t>(
+/// Records the definition or the derivative of the node's operator as a graph of its own, by calling `meaning` with a
+/// placeholder (a *stand-in*) for each of the node's tensors. For a derivative, `changed` is the position of the slot
+/// to differentiate by.
+pub(crate) fn record<'t>(
     node: &Node,
-    meaning: Meaning,
+    meaning: RecordFn,
     type_of: impl Fn(ValueId) -> &'t TensorType,
+    mode: Mode,
+    changed: Option<usize>,
+) -> Result<Recorded> {
+    record_varying(node, meaning, (&type_of, &|_, _| false), mode, changed)
+}
+
+/// The type of each value, and whether the size of one of its axes is variable.
+type Types<'a, 't> = (&'a dyn Fn(ValueId) -> &'t TensorType, &'a dyn Fn(ValueId, usize) -> bool);
+
+/// [`record`] with stand-ins that have variable axes. Those with the same limit are taken to have the same size.
+pub(crate) fn record_varying(
+    node: &Node,
+    meaning: RecordFn,
+    (type_of, varies): Types<'_, '_>,
     mode: Mode,
     changed: Option<usize>,
 ) -> Result<Recorded> {
@@ -63,7 +79,16 @@ pub(super) fn record<'t>(
             let (name, seen) = (builder.counts().0.to_string(), seen_type(signature, slot, type_of(value)));
             let stand_in = match slot.role() {
                 Role::State => builder.any_state(&name, seen.element(), &seen.by_axis(), Init::zeros()),
-                _ => builder.any_input(&name, seen.element(), &seen.by_axis()),
+                _ => {
+                    // The first axis may stand for several, or for none.
+                    let more = type_of(value).rank() + 1 - seen.rank();
+                    let axes = seen.axes().iter().enumerate().map(|(axis, own)| {
+                        let varies =
+                            (if axis == 0 { 0 } else { axis + more - 1 }..axis + more).any(|own| varies(value, own));
+                        (String::new(), own.size(), (varies && own.size() > 0).then(|| own.size().to_string()))
+                    });
+                    builder.stated_input(&name, seen.element(), axes)
+                }
             };
             stand_in.value_id()
         });
@@ -76,7 +101,7 @@ pub(super) fn record<'t>(
         all[slot].clone_from(&changes);
         (signature.slots()[slot].name(), all)
     });
-    let mut site = Site { builder, slots, mode, change, results: Vec::new() };
+    let mut site = NodeBuilder { builder, slots, mode, change, results: Vec::new() };
     let what = if changed.is_some() { "its derivative" } else { "its definition" };
     let recorded = crate::Error::catching(|| {
         meaning(node.operator.as_any(), &mut site);
@@ -149,11 +174,11 @@ impl Program<'_> {
     pub(super) fn expand_again(&mut self, node: &Node) -> Result<()> {
         let (first, definition) = (self.nodes.len(), node.operator.0.definition().expect("it has a definition"));
         self.add_definition(node, definition, 0)?;
-        self.nodes.extract_if(first.., |node| node.outputs().next().is_none()).for_each(drop);
+        self.nodes.extract_if(first.., |node| node.is_effect()).for_each(drop);
         self.gather_scans(first).and_then(|()| self.spell_out_gradients(first))
     }
 
-    fn add_definition(&mut self, node: &Node, definition: Meaning, depth: usize) -> Result<()> {
+    fn add_definition(&mut self, node: &Node, definition: RecordFn, depth: usize) -> Result<()> {
         if depth >= DEEPEST {
             let message = "its definition leads back to itself: write it with other operators, or give it a kernel";
             return Err(node.blame(crate::Error::new(crate::ErrorKind::Graph, message)));
@@ -162,12 +187,12 @@ impl Program<'_> {
         self.splice(node, &recorded, &[], &Values::from_iter(node.outputs()), depth + 1)
     }
 
-    /// Adds the nodes that compute how fast the outputs of `node` change, and gives those. `changed` is the node with the
-    /// change in the slot at `position`.
+    /// Adds the nodes of the forward derivative `rule`, and returns the tangents (rates of change) of the outputs of
+    /// `node`. `changed` is a copy of `node` whose slot at `position` holds tangents instead of values.
     pub(super) fn add_derivative(
         &mut self,
         node: &Node,
-        rule: Meaning,
+        rule: RecordFn,
         position: usize,
         changed: &Node,
     ) -> Result<Values> {
@@ -242,14 +267,15 @@ impl Program<'_> {
                 program.add_value(added, unnamed(value.largest.element(), value.largest.by_axis()), namesake)
             })
         };
-        // The first draw has the node's own numbers, as its kernel does.
+        // The first random node of the definition uses the replaced node's random stream, just as its kernel would.
         let mut labels = std::iter::successors(Some(node.label), |&label| Some(Stream::new(label).label()));
         let origin = Origin { defining: node.origin.defining.or(Some(node.signature().name())), ..node.origin.clone() };
         for inner in &graph.nodes {
             let marks = Marks {
                 block: node.marks.block,
                 stops_gradient: node.marks.stops_gradient || inner.marks.stops_gradient,
-                is_collective: inner.marks.is_collective,
+                unit: node.marks.unit,
+                ..inner.marks
             };
             let label = inner.draws().then(|| labels.next()).flatten().unwrap_or(0);
             let mut new = Node { id: node.id, origin: origin.clone(), label, marks, ..inner.clone() };

@@ -60,7 +60,8 @@ impl GraphData {
         Some(is_apart && graph.0.attributes_and_constants()? == doubled?.graph.0.attributes_and_constants()?)
     }
 
-    /// Gives the outputs of a node the place of an axis, from that in its operands. `None` if positions along it meet.
+    /// Tracks one axis through `node`. `places` holds that axis's position in each value, and this fills it in for the
+    /// node's outputs. Returns `None` if the node may mix different positions along the axis.
     fn follow(&self, node: &Node, places: &mut [Option<usize>]) -> Option<()> {
         let tensor = |value: ValueId| &self.values[value].largest;
         let Some((slot, input, axis)) = node.bindings().find_map(|(slot, value)| Some((slot, value, places[value]?)))
@@ -94,7 +95,7 @@ impl GraphData {
         Some(())
     }
 
-    /// All of a graph but its sizes.
+    /// A description of the graph's operators, attributes and constants that ignores the sizes of its tensors.
     fn attributes_and_constants(&self) -> Option<Structure> {
         let mut structure = Structure::default();
         for source in &self.sources {

@@ -42,7 +42,8 @@ struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    /// A node that can absorb one of the producers of the node at `position`, and the positions of the nodes that it absorbs.
+    /// Tries to fuse the node at `position` with the producer of one of its operands. Returns the positions of the
+    /// earlier nodes that are absorbed, and the fused node.
     fn offer(&self, position: usize) -> Option<(Positions, Node)> {
         let second = self.nodes[position].as_ref()?;
         // The latest producer comes first: moving it keeps its inputs alive for the shortest time.
@@ -126,7 +127,7 @@ impl Fuser<'_> {
             && states.all(|(_, state)| self.uses[state] == 1)
     }
 
-    /// The offered node, if it can stand for the pair.
+    /// Makes a node of the operator that a fusion rule has offered, if it can safely replace `first` and `second`.
     fn accept(&self, offer: Fused, first: &Node, second: &Node, link: ValueId) -> Option<Node> {
         let has_kernel = self.program.processors[self.program.goal.device_of(second)].has_kernel(&offer.operator);
         if !has_kernel || (self.has_gradients && !has_second_order(&offer.operator)) {

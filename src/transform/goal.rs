@@ -19,7 +19,7 @@ pub enum Optimization {
     Layout,
     /// Lets a result take over the memory of an operand that is no longer needed.
     InPlace,
-    /// Computes cheap values again in backward rather than keep them.
+    /// Computes cheap values again in backward rather than keep them. A GPU does so only under a memory budget.
     CheapRecomputation,
     /// Lets tensors that are never live together share their place in the arena.
     Liveness,
@@ -57,28 +57,32 @@ pub(crate) struct Goal<'a> {
     pub available: &'a [bool],
     /// The values that can be read after forward.
     pub outputs: &'a [ValueId],
-    /// Values that become further outputs, unless a pass has done away with them.
+    /// Values that are wanted as extra outputs if they come for free. One that a pass has fused or pruned away is left
+    /// out.
     pub spare_outputs: &'a [ValueId],
     /// The outputs go to the caller's buffers, not to the arena.
     pub external_outputs: bool,
-    /// The values whose gradients are given. With none there is no backward.
+    /// Each output in this list gets an arena of its own. These arenas are numbered after those of the devices.
+    pub lent: &'a [ValueId],
+    /// The values that backward starts from, whose gradients the caller supplies. If empty, there is no backward pass.
     pub seeds: &'a [ValueId],
     /// For each source, whether its gradient is wanted.
     pub differentiated: &'a [bool],
     /// For each source, whether it is a table that is only looked up, and whose gradient is wanted as the rows of those lookups.
     pub by_rows: &'a [bool],
-    /// For each source, whether it seldom changes, so that kernels may keep what they make of it.
+    /// For each source, whether it seldom changes, so that a kernel may cache data derived from it, such as a packed
+    /// copy.
     pub steady: &'a [bool],
     /// The gradients live in the arena, each only until it is complete.
     pub transient_gradients: bool,
     pub mode: Mode,
     /// For each source, whether it is a frozen statistic. A node that has one runs in evaluation mode.
     pub frozen: &'a [bool],
-    /// The kernels change copies of the states, in the arena.
+    /// The kernels work on copies of the states, in the arena, so that running the plan leaves the real states alone.
     pub is_rehearsal: bool,
     pub optimizations: &'a [Optimization],
     pub budget: Option<Budget>,
-    /// An arena of this size is not worth the time that a search for a tighter packing takes.
+    /// An arena of up to this many bytes is good enough: the planner spends no time searching for a tighter packing.
     pub ample_bytes: usize,
     pub placement: &'a Placement,
     /// The plan says where each value and gradient lies.
@@ -89,7 +93,7 @@ pub(crate) struct Goal<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
     pub total: usize,
-    /// The part of it that lies outside the plan.
+    /// The part of `total` that is already used by memory outside the plan.
     pub taken: usize,
 }
 
@@ -110,7 +114,7 @@ impl Placement {
         Self { nodes, sources: graph.sources.iter().map(|source| homes[source.value]).collect() }
     }
 
-    /// The placement of a graph whose nodes go with those at `origins` in this one's.
+    /// The placement for a rewritten graph, whose node `i` runs on the same device as the old node `origins[i]`.
     pub fn following(&self, origins: &[usize]) -> Self {
         let nodes = origins.iter().map(|&origin| self.nodes.get(origin).copied().unwrap_or(0));
         Self { nodes: nodes.collect(), sources: self.sources.clone() }
@@ -122,7 +126,7 @@ impl Placement {
 }
 
 impl<'a> Goal<'a> {
-    /// No outputs yet, no backward and no optimization, on one device.
+    /// A goal on one device that has no outputs, no backward pass and no optimizations yet.
     pub fn new(graph: &'a GraphData, variables: &'a [usize], available: &'a [bool], mode: Mode) -> Self {
         static ONE_DEVICE: Placement = Placement { nodes: Vec::new(), sources: Vec::new() };
         Self {
@@ -132,6 +136,7 @@ impl<'a> Goal<'a> {
             outputs: &[],
             spare_outputs: &[],
             external_outputs: false,
+            lent: &[],
             seeds: &[],
             differentiated: &[],
             by_rows: &[],

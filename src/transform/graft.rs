@@ -1,4 +1,8 @@
-//! A gradient of the user's own: a recipe of ordinary nodes, which is copied wherever its graft is differentiated.
+//! Custom gradients, which the user writes with `with_gradient`.
+//!
+//! The *recipe* is the group of ordinary nodes that the user's closure records, which compute the gradient of an input
+//! from a placeholder for the incoming gradient. A *graft* is the node that attaches a recipe to a value. Each time
+//! that a graft is differentiated, its recipe is copied with the real gradient in place of the placeholder.
 
 use super::differentiate::Reverse;
 use super::program::Program;
@@ -42,7 +46,7 @@ impl Reverse<'_, '_> {
 }
 
 impl Program<'_> {
-    /// Leaves of each graft its value alone, and removes the recipes.
+    /// Once all gradients are spelled out, replaces each graft with a plain view of its value, and removes the recipes.
     pub(super) fn remove_grafts(&mut self) -> Result<()> {
         if self.nodes.iter().all(|node| node.construct().is_none()) {
             return Ok(());

@@ -8,7 +8,7 @@
 //! definition.
 
 mod differentiate;
-mod expand;
+pub(crate) mod expand;
 mod facts;
 mod fusion;
 mod goal;
@@ -32,7 +32,7 @@ pub(crate) use verify::require;
 use crate::Result;
 use crate::task::erased::Processor;
 
-/// `processors` has each device that the goal's placement names.
+/// Runs all the passes for `goal`. `processors` has an entry for each device that the goal's placement names.
 pub(crate) fn transform<'a>(goal: &'a Goal<'a>, processors: &'a [&'a dyn Processor]) -> Result<Program<'a>> {
     let mut program = Program::new(goal, processors)?;
     program.expand_all()?;
@@ -41,7 +41,7 @@ pub(crate) fn transform<'a>(goal: &'a Goal<'a>, processors: &'a [&'a dyn Process
     if goal.allows(Optimization::CommonSubexpressions) {
         program.rewrite(subexpressions::merge, "common subexpressions")?;
     }
-    // Only operators that are not fused yet say what they do along each axis.
+    // This analysis comes before fusion, because fused operators do not say what they do along each axis.
     let needs = needed::Needs::of(&program);
     if goal.allows(Optimization::Fusion) {
         program.rewrite(fusion::fuse, "fusion")?;
@@ -57,7 +57,8 @@ pub(crate) fn transform<'a>(goal: &'a Goal<'a>, processors: &'a [&'a dyn Process
 }
 
 impl Program<'_> {
-    /// Runs a pass of which each change removes a node.
+    /// Runs `pass`, and verifies the program if it changed. The pass must remove a node with each change that it makes,
+    /// since only the number of nodes is compared.
     fn rewrite(&mut self, pass: fn(&mut Program<'_>), name: &str) -> Result<()> {
         let before = self.nodes.len();
         pass(self);

@@ -1,8 +1,10 @@
 //! Finds the rows whose results nobody reads, so that linear layers can leave them out.
 //!
-//! It goes from the last node to the first. An operator with a mask needs its operand only where the mask says, and a slice only
-//! what it keeps. One that treats positions apart passes that on to its operands. It is given zeros where a layer has left a row
-//! out, so it must be [total](crate::task::Rules::is_total). Leaving a condition out only makes more rows needed, which is always right.
+//! The analysis goes from the last node to the first, and notes which elements of each value are needed. An operator
+//! with a mask needs its operand only where the mask allows, and a slice needs only the part that it keeps. An operator
+//! that computes each position independently passes the needs of its outputs on to its operands. Such an operator gets
+//! zeros in the rows that a layer has skipped, so it must be [total](crate::task::Rules::is_total). Dropping a
+//! condition only makes more rows needed, so it is always safe.
 
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ use crate::graph::{Node, SourceKind, ValueId};
 use crate::task::layout::{ByAxis, Layout};
 use crate::task::{DynOperator, ElementType, Mask, Mixing, Role, Slot, SlotAxis, View};
 
-/// With more terms, all is taken to be needed.
+/// If describing the needed elements of a value takes more terms than this, the whole value counts as needed.
 const MOST_TERMS: usize = 6;
 /// A layer with fewer rows or multiply-adds gains less than its mask costs.
 const FEWEST_ROWS: usize = 16;
@@ -24,7 +26,7 @@ const LEAST_WORK: usize = 1 << 20;
 /// How far back a mask is followed to the tensor that it is a view of.
 const MOST_VIEWS: usize = 8;
 
-/// By value: where it is needed. The tests name their tensors by their ids.
+/// For each value, which of its elements are needed. Here, `Test::Unless` refers to its tensor by `ValueId`.
 #[derive(Default)]
 pub(super) struct Needs(Vec<Terms>);
 
@@ -32,7 +34,8 @@ fn is_everywhere(terms: &Terms) -> bool {
     terms.iter().any(Vec::is_empty)
 }
 
-/// The condition for a tensor of which axis `i` is the axis `axes[i]` of the one that it was for. `None` if it depends on another.
+/// Restates `condition` for another tensor, whose axis `i` corresponds to the axis `axes[i]` of the original one.
+/// Returns `None` if the condition depends on an axis that `axes` does not list.
 fn moved(condition: &Condition, axes: &[Option<usize>]) -> Option<Condition> {
     let is_covered =
         condition.strides.iter().enumerate().all(|(axis, &stride)| stride == 0 || axes.contains(&Some(axis)));

@@ -74,8 +74,8 @@ impl AnyOperator for Gradients {
 /// The backward task of the node that has computed the `outputs`. What else that task reads, such as saved slots and
 /// stashes, follows from that node's signature.
 ///
-/// A fourth slot, `point`, has that node's outputs unless it is linear. It says that the terms depend on where the
-/// derivative is taken, and so on all that those outputs do.
+/// The node also has a slot `point`, which holds the forward node's outputs unless that node is linear. It records that
+/// the terms depend on the point at which the derivative is taken, and so on everything that those outputs depend on.
 #[derive(Clone, Copy)]
 pub(crate) struct Backward<'n> {
     /// The operands whose gradients are wanted, in the order of their slots, and a term of the gradient of each.

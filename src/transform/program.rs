@@ -18,23 +18,24 @@ use crate::task::{Bags, DynOperator, ElementType, Extent, TensorType, View};
 pub(crate) struct Program<'a> {
     pub goal: &'a Goal<'a>,
     pub processors: &'a [&'a dyn Processor],
-    /// Without the names of axes, which the graph has checked and which a pass need not preserve.
+    /// The type of each value. Axes have no names here: the graph has checked them, and a pass need not preserve them.
     pub types: Vec<TensorType>,
     /// What each added value is, and the graph's value that reports name it after.
     added: Vec<(Added, ValueId)>,
     pub nodes: Vec<Node>,
     /// The nodes from this one on are the backward pass.
     pub backward: usize,
-    /// What stands for each of the goal's outputs and seeds.
+    /// The values that hold the goal's outputs and seeds. They differ from the goal's where a pass has merged values.
     pub outputs: Vec<ValueId>,
     pub seeds: Vec<ValueId>,
     /// Those of the goal's spare outputs that the passes have left. They are the last of the `outputs`.
     pub spare_outputs: Vec<ValueId>,
-    /// By value of the graph: its gradient in the backward pass, if that is wanted or inspected.
+    /// For each value of the graph, the value that holds its gradient, if that gradient is wanted or inspected.
     pub gradients: Vec<Option<ValueId>>,
-    /// What stands for the gradients of the tables that the goal wants by rows.
+    /// The lookups into tables whose gradients the goal wants as rows. Together they take the place of a dense
+    /// gradient.
     pub lookups: Vec<Lookup>,
-    /// By the output of a node that skips rows: the mask of those that are needed.
+    /// Maps the output of each node that skips rows to the mask that says which rows are needed.
     pub row_masks: HashMap<ValueId, ValueId>,
     /// Nothing is differentiated, and the mode is evaluation.
     pub only_predicts: bool,
@@ -51,23 +52,24 @@ pub(crate) struct Lookup {
     pub gradient: ValueId,
 }
 
-/// What a value is that a pass has added.
+/// The kind of a value that a pass has added.
 #[derive(Clone)]
 pub(crate) enum Added {
     Computed,
-    /// What a size slot is bound to.
+    /// A list of sizes for a size slot. It has no data.
     Sizes,
     Constant(Literal),
     /// The gradient that the caller gives for the seed at this position.
     Seed(usize),
 }
 
+/// Facts about a program that hold once no pass adds to it.
 #[derive(Default)]
 pub(crate) struct Settled {
-    /// By value: whether a backward kernel computes its gradient, or is given it.
+    /// For each value, whether a backward kernel computes its gradient or receives it.
     pub needs_gradient: Vec<bool>,
     pub producers: Vec<Option<usize>>,
-    /// By node.
+    /// For each node, whether it gives the same result in every step, and so needs to run only once.
     pub constant: Vec<bool>,
 }
 
@@ -76,7 +78,7 @@ impl<'a> Program<'a> {
         let graph = goal.graph;
         let computable = graph.computable(goal.available);
         // A node with no output is there for its state alone. It runs whenever it can.
-        let is_effect = |node: &Node| node.outputs().next().is_none() && node.operands().all(|value| computable[value]);
+        let is_effect = |node: &Node| node.is_effect() && node.operands().all(|value| computable[value]);
         let mut roots = [goal.outputs, goal.seeds].concat();
         check_inputs(goal, &roots, &computable)?;
         roots.extend(graph.nodes.iter().filter(|node| is_effect(node)).flat_map(Node::operands));
@@ -121,7 +123,7 @@ impl<'a> Program<'a> {
         })
     }
 
-    /// Ends the passes.
+    /// Runs after the last pass: adds the surviving spare outputs to `outputs`, and fills in `settled`.
     pub(super) fn settle(&mut self) {
         let (mut needs_gradient, producers) = (vec![false; self.types.len()], self.producers());
         for backward in self.nodes.iter().filter_map(Backward::of) {
@@ -140,7 +142,7 @@ impl<'a> Program<'a> {
         self.outputs.iter().chain(&self.seeds).chain(gradients).chain(self.row_masks.values()).copied()
     }
 
-    /// For each value, how many nodes and roots have it.
+    /// For each value, how many times it occurs as an operand or as a root.
     pub fn uses(&self) -> Vec<usize> {
         let mut uses = vec![0; self.types.len()];
         self.nodes.iter().flat_map(Node::operands).chain(self.roots()).for_each(|value| uses[value] += 1);
@@ -196,7 +198,7 @@ impl<'a> Program<'a> {
         Some(&self.added[value.checked_sub(self.goal.graph.values.len())?].0)
     }
 
-    /// The graph's value that reports name `value` after.
+    /// The value of the original graph whose name is used for `value` in reports.
     pub fn namesake(&self, value: ValueId) -> ValueId {
         value.checked_sub(self.goal.graph.values.len()).map_or(value, |index| self.added[index].1)
     }
@@ -220,7 +222,7 @@ impl<'a> Program<'a> {
         self.types[value].element().is_float()
     }
 
-    /// Adds a value that reports name after `namesake`.
+    /// Adds a value, which appears in reports under the name of `namesake`.
     pub(super) fn add_value(&mut self, added: Added, tensor: TensorType, namesake: ValueId) -> ValueId {
         self.added.push((added, self.namesake(namesake)));
         self.types.push(tensor);

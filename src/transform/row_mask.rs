@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use super::program::unnamed;
 use crate::Result;
 use crate::graph::construct::untyped;
+use crate::task::attributes::Tree;
 use crate::task::erased::{AnyKernel, AnyOperator, Instantiate, Pass};
 use crate::task::frame::{Frame, Which};
 use crate::task::inference::Inferred;
@@ -23,7 +24,7 @@ pub(super) struct Condition {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Test {
-    /// The row-major tensor `of` has another value than this at that position.
+    /// Holds if the element of the row-major tensor `of` at the tested position differs from `value`.
     Unless {
         of: usize,
         value: i64,
@@ -34,7 +35,8 @@ pub(super) enum Test {
 /// The elements that meet all the conditions of at least one term.
 pub(super) type Terms = Vec<Vec<Condition>>;
 
-/// `(tensors) -> mask`. The tests name the tensors by their positions.
+/// `(tensors) -> mask`: marks the rows that meet `terms`. Here, `Test::Unless` refers to its tensor by its position
+/// among `tensors`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct RowMask {
     pub sizes: ByAxis,
@@ -52,8 +54,8 @@ impl AnyOperator for RowMask {
         Ok([(1, unnamed(ElementType::Bool, self.sizes.iter().copied()))].into_iter().collect())
     }
 
-    fn attributes(&self) -> Result<serde_value::Value> {
-        Ok(serde_value::Value::String(format!("{self:?}")))
+    fn attributes(&self) -> Result<Tree> {
+        Ok(Tree::Text(format!("{self:?}")))
     }
 
     fn host_kernel(&self) -> Option<Instantiate> {

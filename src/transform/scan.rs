@@ -1,7 +1,11 @@
 //! Gathers the nodes of a scan's cell into one loop, and differentiates that.
 //!
+//! The *cell* is the body of the scan, a *round* is one run of the cell, and a *carry* is a state that one round passes
+//! to the next.
+//!
 //! The gradient of a loop is another loop that runs the other way. Each of its rounds computes the cell again, from the
-//! state that the first loop had there, and then the cell's gradient. So a plan has the same size at every length.
+//! carries that the first loop had in that round, and then the cell's gradient. So a plan has the same number of tasks
+//! for every length of sequence.
 
 use std::sync::{Arc, LazyLock};
 
@@ -25,7 +29,8 @@ use crate::{Error, ErrorKind, Result};
 /// arena and the constants of the cell's own plan.
 #[derive(Clone)]
 pub(crate) struct Loop {
-    /// Its values are the program's, but no node outside the cell has those that it computes or starts from.
+    /// The nodes of one round. They use the program's value ids, but the values that they compute, and the carries and
+    /// items that they start from, appear in no node outside the cell.
     cell: Vec<Node>,
     /// For each slot in turn, the cell's value for each tensor: the carries, the items and the shared values; the next
     /// carries, and the results. The first results that are stacked are the carries, until the program is pruned.
@@ -61,7 +66,7 @@ impl Loop {
         node.operator.as_any().downcast_ref()
     }
 
-    /// Takes from a loop the results that are not needed. Any other node stays as it is.
+    /// Removes a loop's unneeded stacked and summed results. A node that is not a loop is left unchanged.
     pub(super) fn trim(node: &mut Node, is_needed: &[bool]) {
         let Some(mut trimmed) = Self::of(node).cloned() else { return };
         let mut outputs = node.outputs();

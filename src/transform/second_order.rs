@@ -76,8 +76,9 @@ impl Reverse<'_, '_> {
 }
 
 impl Program<'_> {
-    /// Adds the nodes that compute how fast the outputs of `node` change, given that for some operands. Each entry has a
-    /// term for each output.
+    /// Adds the nodes that compute the tangents (rates of change) of the outputs of `node`, given in `changes` those of
+    /// some operands. Each entry of the result has one term for each output, and an output's tangent is the sum of its
+    /// terms.
     fn tangents(&mut self, node: &Node, changes: &HashMap<ValueId, ValueId>) -> Result<Vec<Values>> {
         let slots = node.signature().slots();
         let changed = (0..slots.len()).filter(|&slot| {
@@ -107,7 +108,8 @@ impl Program<'_> {
         each.collect()
     }
 
-    /// `node` with its change, or else zeros, in the place of each float in these slots.
+    /// A copy of `node` in which each operand in `slots` is replaced with its tangent, or with zeros if it is a float
+    /// that has none.
     fn with_changes(
         &mut self,
         node: &Node,

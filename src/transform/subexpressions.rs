@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::program::{Program, is_pure};
 use crate::graph::structure::Structure;
 use crate::graph::{Node, ValueId};
-use crate::task::Role;
+use crate::task::{Role, TensorType, View};
 
 pub(super) fn merge(program: &mut Program<'_>) {
     let mut twins = Vec::from_iter(0..program.types.len());
@@ -21,12 +21,17 @@ pub(super) fn merge(program: &mut Program<'_>) {
     let (goal, mut seen) = (program.goal, HashMap::<_, SmallVec<[ValueId; 2]>>::default());
     // Whether a value has several readers, or will have once it has absorbed its twins.
     let mut is_common = Vec::from_iter(uses.iter().map(|&uses| uses > 1));
-    // The gradient by a value does not count the paths through its twin.
+    // A value that a `gradient` node differentiates by is never merged with an equal value (a twin), because its
+    // gradient must not count the paths through the twin.
     let targets = HashSet::from_iter(program.gradient_nodes().flat_map(|node| node.slots[2].iter().copied()));
     program.nodes.retain_mut(|node| {
         node.replace(Role::is_bound, |value| twins[value]);
         if node.outputs().any(|value| targets.contains(&value)) {
             return true;
+        }
+        if let Some((x, y)) = unchanged(node, &program.types) {
+            (twins[y], is_common[x]) = (x, is_common[x] || is_common[y]);
+            return false;
         }
         let mut structure = Structure::default();
         if !node.operands().all(|value| is_common[value]) || !is_pure(node) || !structure.operator(&node.operator) {
@@ -47,4 +52,12 @@ pub(super) fn merge(program: &mut Program<'_>) {
         }
     });
     program.outputs.iter_mut().chain(&mut program.seeds).for_each(|value| *value = twins[*value]);
+}
+
+/// The operand and the result of a broadcast that repeats nothing at these sizes. It would keep its neighbours from fusing.
+fn unchanged(node: &Node, types: &[TensorType]) -> Option<(ValueId, ValueId)> {
+    let (x, y) = (node.reads().next()?, node.outputs().next()?);
+    let is_idle = matches!(node.operator.0.view(&types[x], 0)?, View::Broadcast(places) if places.is_sorted());
+    (is_idle && types[x] == types[y] && node.differentiable(|_| true).count() == 2 && node.marks.block.is_none())
+        .then_some((x, y))
 }

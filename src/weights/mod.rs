@@ -6,22 +6,23 @@ mod table;
 use std::fmt;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-pub(crate) use table::{Drawing, Entry, Provenance, Table, convert};
+pub(crate) use table::{Entry, Initialisation, Provenance, Table, convert};
 
 use crate::error::{bail, ensure, listed};
 use crate::task::TensorType;
 use crate::{ElementType, Graph, Result};
 
-/// What to do about a weight that is held in a narrow type, where `f32` is needed.
+/// The advice that an error gives when a weight is held in a narrow type but `f32` is needed.
 pub(crate) const WIDEN: &str =
     "in place of the builder's `load` or `compress`, call `load_weights` on the session, which holds all in f32";
 
 /// Where a new session's weights come from, in place of their initializers.
 pub(crate) trait Start: Send + Sync {
-    /// The weights and states of `graph` that it has, each with its element type there. Fails unless it fits the graph.
+    /// The weights and states of `graph` that this source can provide, each with the element type in which the source
+    /// has it. Fails if the source does not fit the graph.
     fn offer(&self, graph: &Graph) -> Result<Vec<(String, ElementType)>>;
 
-    /// Gives them their values.
+    /// Writes the values of the offered weights and states into `weights`.
     fn fill(&self, weights: &Weights, graph: &Graph) -> Result<()>;
 }
 
@@ -37,7 +38,8 @@ pub struct Weights {
     table: Arc<RwLock<Table>>,
     /// The states that an inference session has beyond those of the store that it shares, such as a key-value cache.
     private: Option<Box<Self>>,
-    /// Whoever reads the weights of a session that runs behind its caller must first hear of a step that has failed.
+    /// Called before the weights are read, if their session queues its steps on an accelerator, so that the reader
+    /// learns of any step that has failed.
     settle: Option<Settle>,
 }
 
@@ -79,7 +81,7 @@ impl Weights {
         (element != ElementType::F32).then_some(element)
     }
 
-    /// The same, unless the user has asked for new values to be rounded to it.
+    /// Like `narrow_element`, but `None` if the user has asked for new values to be rounded to that type.
     pub(crate) fn exact_narrow_element(&self, name: &str) -> Option<ElementType> {
         self.narrow_element(name).filter(|_| self.read().entry(name).is_some_and(|entry| !entry.rounds))
     }
@@ -123,6 +125,26 @@ impl Weights {
         Ok(())
     }
 
+    /// Calls `fill` on a whole tensor, checks the result, and returns this rank's part of it. `None` if the tensor is
+    /// not split across ranks.
+    pub(crate) fn part_of(&self, name: &str, fill: impl FnOnce(ElementType, &mut [u8])) -> Result<Option<Vec<u8>>> {
+        let table = self.read();
+        let Some((entry, part)) = table.entry(name).and_then(|own| Some((own, own.part.as_ref()?))) else {
+            return Ok(None);
+        };
+        let mut words = vec![0u64; part.whole.bytes().div_ceil(size_of::<u64>())];
+        let whole = &mut bytemuck::cast_slice_mut(&mut words)[..part.whole.bytes()];
+        fill(part.whole.element(), whole);
+        entry.check(whole).map(|()| Some(part.cut(whole)))
+    }
+
+    /// Stores what [`part_of`](Self::part_of) gave.
+    pub(crate) fn replace_part(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let (store, position) = self.locate(name)?;
+        let entry = &mut store.write().entries[position];
+        entry.write(bytes).map(|()| entry.provenance = Provenance::Settled)
+    }
+
     /// Shows the name, type and bytes of each weight and state of `graph`, all as they are at one moment.
     pub(crate) fn inspect<R>(
         &self,
@@ -148,7 +170,7 @@ impl Weights {
         self.private = Some(Box::new(private));
     }
 
-    /// A handle of the bare store, which costs no allocation.
+    /// A handle of the shared table alone, without the private states or the `settle` hook. It costs no allocation.
     pub(crate) fn store(&self) -> Self {
         Self { table: Arc::clone(&self.table), private: None, settle: None }
     }
@@ -169,7 +191,7 @@ impl Weights {
         }
     }
 
-    // A kernel that panicked has left numbers behind, not broken invariants.
+    // A poisoned lock is ignored: a kernel that panicked may have left wrong numbers, but no broken invariants.
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, Table> {
         self.table.read().unwrap_or_else(PoisonError::into_inner)
     }

@@ -48,7 +48,7 @@ impl Weights {
 }
 
 impl Table {
-    /// The same entries at the same positions.
+    /// A copy of the table on `device`, with the same entries at the same positions.
     pub(crate) fn duplicate(&self, device: &Device) -> Result<Self> {
         device.check_room(self.entries.iter().map(|entry| entry.buffer.len()).sum(), "a copy of the weights")?;
         let mut copy = Self::default();

@@ -24,6 +24,9 @@ pub(crate) struct Table {
     /// What identifies the graph and the settings of the latest session that began to train these weights, and how many such
     /// sessions there have been in a row.
     pub trainers: (u64, usize),
+    /// By name, the memory that the caller has lent for weights that are about to be made, and whether it already holds
+    /// their values.
+    pub lent: HashMap<String, (Buffer, bool)>,
 }
 
 pub(crate) struct Entry {
@@ -42,7 +45,8 @@ pub(crate) struct Entry {
     pub rounds: bool,
 }
 
-/// Who decided the values of an entry. A session that comes later in this order draws them again.
+/// Who decided the values of an entry, from the weakest claim to the strongest. A session with a stronger provenance
+/// than a weight's own initialises that weight again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Provenance {
     /// Nobody: they are random only so that they exist, and nothing may be predicted from them.
@@ -55,7 +59,7 @@ pub(crate) enum Provenance {
 
 /// How a session gets the weights that a store does not have yet.
 #[derive(Clone, Copy)]
-pub(crate) struct Drawing {
+pub(crate) struct Initialisation {
     pub seed: u64,
     pub provenance: Provenance,
     /// Whether it may add weights to a store that has some.
@@ -64,7 +68,7 @@ pub(crate) struct Drawing {
 
 impl Entry {
     /// The tensor's type in the model, of which this may be a part.
-    pub(super) fn whole_type(&self) -> &TensorType {
+    pub fn whole_type(&self) -> &TensorType {
         self.part.as_ref().map_or(&self.tensor, |part| &part.whole)
     }
 
@@ -100,9 +104,10 @@ impl Entry {
         };
         self.is_extreme = match &self.part {
             None => self.buffer.edit(measured)?,
+            Some(part) if !part.is_here() => false,
             Some(part) => {
-                let mut floats = vec![0f32; part.whole.count()];
-                let whole = bytemuck::cast_slice_mut(&mut floats);
+                let mut words = vec![0u64; part.whole.bytes().div_ceil(size_of::<u64>())];
+                let whole = &mut bytemuck::cast_slice_mut(&mut words)[..part.whole.bytes()];
                 let is_extreme = measured(whole);
                 self.buffer.write(&part.cut(whole)).map(|()| is_extreme)?
             }
@@ -118,7 +123,7 @@ impl Entry {
     }
 
     /// Gives the tensor its first values.
-    fn draw(&mut self, init: &Init, engine: &Engine, drawing: Drawing) -> Result<()> {
+    fn draw(&mut self, init: &Init, engine: &Engine, drawing: Initialisation) -> Result<()> {
         let (stream, whole) = (Stream::new(drawing.seed).named("weights").named(&self.name), self.whole_type().clone());
         ensure!(
             self.rounds || !whole.element().is_blocks(),
@@ -141,8 +146,9 @@ impl Entry {
         })
     }
 
-    /// Marks a weight as a part. A new one has its `init`, and starts as its part of what one rank would draw.
-    pub fn split(&mut self, part: &Part, init: Option<&Init>, engine: &Engine, drawing: Drawing) -> Result<()> {
+    /// Marks the entry as one rank's part of a tensor. For a new entry, pass its `init`: it then starts as its part of
+    /// what a single rank would draw. For an existing entry, pass `None`: this checks that it is split in the same way.
+    pub fn split(&mut self, part: &Part, init: Option<&Init>, engine: &Engine, drawing: Initialisation) -> Result<()> {
         let Some(init) = init else {
             let (is_same, fix) = (self.part.as_ref().is_some_and(|own| own.is_like(part)), "load them from a file");
             ensure!(is_same, Size, "`{}` is split in another way in the shared weights: {fix}", self.name);
@@ -206,7 +212,7 @@ impl Table {
         &mut self,
         graph: &GraphData,
         home: impl Fn(usize) -> Option<&'d Device>,
-        drawing: Drawing,
+        drawing: Initialisation,
     ) -> Result<Vec<Option<usize>>> {
         let (mut links, mut new, mut undecided) = (vec![None; graph.sources.len()], Vec::new(), Vec::new());
         for (index, (source, link)) in graph.sources.iter().zip(&mut links).enumerate() {
@@ -230,7 +236,8 @@ impl Table {
                 }
                 None => {
                     init.check_values().map_err(|error| error.within(format_args!("`{name}`")).at(&source.origin))?;
-                    let buffer = device.allocate(tensor.bytes(), format_args!("`{name}`"))?;
+                    let allocate = || device.allocate(tensor.bytes(), format_args!("`{name}`")).map(|own| (own, false));
+                    let (buffer, has_values) = self.lent.remove(name).map_or_else(allocate, Ok)?;
                     let (name, tensor, provenance) = (name.clone(), tensor.clone(), Provenance::Nobody);
                     let mut entry = Entry {
                         name,
@@ -244,6 +251,10 @@ impl Table {
                         rounds: source.held.is_some_and(|held| held.rounds),
                     };
                     match source.held.is_some_and(|held| held.is_loaded) {
+                        _ if has_values => {
+                            entry.check(entry.buffer.bytes()?)?;
+                            entry.fill(Provenance::Settled, |_| {})?;
+                        }
                         true => entry.buffer.clear()?,
                         false => entry.draw(init, engine, drawing)?,
                     }
@@ -260,7 +271,13 @@ impl Table {
     }
 
     /// Gives the weights and states of `graph` that have these `names` their first values again.
-    pub fn redraw(&mut self, graph: &GraphData, names: &[String], device: &Device, drawing: Drawing) -> Result<()> {
+    pub fn redraw(
+        &mut self,
+        graph: &GraphData,
+        names: &[String],
+        device: &Device,
+        drawing: Initialisation,
+    ) -> Result<()> {
         for source in graph.sources.iter().filter(|source| names.contains(&source.name)) {
             if let (SourceKind::Weight(init) | SourceKind::State(init), Some(entry)) =
                 (&source.kind, self.find(&source.name))
@@ -279,7 +296,8 @@ impl Table {
 
     /// Frees the entries that fail the test, which sees each one's position too. Those after them move up.
     pub fn retain(&mut self, test: impl Fn(usize, &Entry) -> bool) {
-        for (position, entry) in std::mem::take(self).entries.into_iter().enumerate() {
+        self.positions.clear();
+        for (position, entry) in std::mem::take(&mut self.entries).into_iter().enumerate() {
             if test(position, &entry) {
                 self.push(entry);
             }
@@ -297,7 +315,7 @@ impl Table {
 
 /// Converts the elements of a dense tensor.
 pub(crate) fn convert(from: (ElementType, &[u8]), to: (ElementType, &mut [u8])) {
-    /// Whole blocks of every type.
+    /// How many elements are converted at a time. It is a multiple of the block size of every quantized type.
     const PIECE: usize = 1 << 12;
     let count = match from.0 {
         ElementType::Blocks(kind) => from.1.len() / kind.bytes() * kind.count(),

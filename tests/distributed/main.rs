@@ -1,7 +1,7 @@
 //! One rank of a job on MPI. `.ci/mpi` starts it with `mpirun`.
 //!
 //! With no argument it runs all scenarios, and with some of their names only those. `fail HOW FOLDER` trains until the
-//! last rank fails in that way, and `resume FOLDER` finishes that run.
+//! last rank fails in that way, and `resume FOLDER` finishes that run with a pipeline.
 
 mod scenarios;
 
@@ -43,7 +43,8 @@ fn main() -> Result<()> {
 fn train(failure: Option<&str>, folder: &str) -> Result<()> {
     let (model, world) = (models::perceptron(), Ranks::world()?);
     let (settings, loader) = (model.training(Adam::new(0.01).eps(1e-3)), Loader::new(Batches(50), BATCH).shuffle(1));
-    let mut session = settings.clone().parallel(Parallel::data().shard_optimizer()).build()?;
+    let parallel = if failure.is_some() { Parallel::data().shard_weights() } else { Parallel::pipeline(world.count()) };
+    let mut session = settings.clone().parallel(parallel).build()?;
     let trainer = Trainer::for_steps(STEPS).checkpoints(Checkpoints::new(folder)).checkpoint_every(1);
     trainer.fit(&mut session, &loader, |session, batch| {
         let is_due = session.steps() == FATAL_STEP && world.rank() + 1 == world.count();

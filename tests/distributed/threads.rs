@@ -3,128 +3,80 @@
 #[path = "scenarios/mod.rs"]
 mod scenarios;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ops::{AddAssign, Range};
-use std::sync::{Arc, Condvar, Mutex};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::distributed::{buckets, first_uses};
 use crate::prelude::*;
-use crate::ranks::{Header, Job, Ranks, Transport};
-use crate::{ErrorKind, Result};
+use crate::ranks::{Header, Ranks, Transport, threads};
+use crate::{Error, ErrorKind, Result};
 use scenarios::models::{self, samples};
 
-thread_local!(static WORLD: RefCell<Option<Ranks>> = const { RefCell::new(None) });
+/// A transport that notes the length of each sum of floats, in any group.
+struct Counting(Arc<dyn Transport>, Arc<Mutex<Vec<usize>>>);
 
-pub fn world() -> Option<Ranks> {
-    WORLD.with_borrow(Clone::clone)
-}
-
-/// What each rank has brought, and how many have taken it.
-type Round = (Vec<Option<Vec<u8>>>, usize);
-
-/// What the ranks of one group share.
-#[derive(Default)]
-struct Room {
-    rounds: Mutex<HashMap<usize, Round>>,
-    arrived: Condvar,
-    /// By round and colour.
-    splits: Mutex<HashMap<(usize, usize), Arc<Room>>>,
-}
-
-struct Seat {
-    room: Arc<Room>,
-    rank: usize,
-    count: usize,
-    round: Mutex<usize>,
-    /// The length of each sum of floats that this rank has made, in any group.
-    sums: Arc<Mutex<Vec<usize>>>,
-}
-
-impl Seat {
-    /// Each rank's values.
-    fn swap<T: bytemuck::Pod>(&self, own: &[T]) -> Vec<Vec<T>> {
-        let (mut round, mut rounds) = (self.round.lock().unwrap(), self.room.rounds.lock().unwrap());
-        *round += 1;
-        rounds.entry(*round).or_insert((vec![None; self.count], 0)).0[self.rank] =
-            Some(bytemuck::cast_slice(own).into());
-        self.room.arrived.notify_all();
-        let waited = self
-            .room
-            .arrived
-            .wait_timeout_while(rounds, Duration::from_secs(60), |rounds| rounds[&*round].0.contains(&None));
-        let (mut rounds, _) = waited.unwrap();
-        let (all, taken) = rounds.get_mut(&round).unwrap();
-        let all =
-            all.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes.as_ref().expect("a rank never came"))).collect();
-        *taken += 1;
-        if *taken == self.count {
-            rounds.remove(&round);
-        }
-        all
+impl Transport for Counting {
+    #[cfg(feature = "cuda")]
+    fn watch(&self, work: &mut dyn FnMut()) {
+        self.0.watch(work);
     }
 
-    fn add<T: bytemuck::Pod + AddAssign>(&self, values: &mut [T]) {
-        let all = self.swap(values);
-        values.copy_from_slice(&all[0]);
-        all[1..].iter().for_each(|other| values.iter_mut().zip(other).for_each(|(sum, &term)| *sum += term));
-    }
-}
-
-impl Transport for Seat {
     fn meet(&self, words: Header) -> Header {
-        let all = self.swap(&words);
-        std::array::from_fn(|word| all.iter().map(|header| header[word]).max().unwrap())
+        self.0.meet(words)
     }
 
     fn sum(&self, values: &mut [f32]) {
-        self.sums.lock().unwrap().push(values.len());
-        self.add(values);
+        self.1.lock().unwrap().push(values.len());
+        self.0.sum(values);
     }
 
     fn sum_wide(&self, values: &mut [f64]) {
-        self.add(values);
+        self.0.sum_wide(values);
+    }
+
+    fn scatter_sum(&self, all: &[f32], own: &mut [f32], place: &dyn Fn(usize) -> Range<usize>) {
+        self.0.scatter_sum(all, own, place);
     }
 
     fn broadcast(&self, bytes: &mut [u8], root: usize) {
-        bytes.copy_from_slice(&self.swap(bytes)[root]);
+        self.0.broadcast(bytes, root);
     }
 
     fn gather(&self, own: &[u8], all: &mut [u8], place: &dyn Fn(usize) -> Range<usize>) {
-        self.swap(own).iter().enumerate().for_each(|(rank, part)| all[place(rank)].copy_from_slice(part));
+        self.0.gather(own, all, place);
     }
 
     fn split(&self, colour: usize) -> Arc<dyn Transport> {
-        let (colours, round) = (self.swap(&[colour]).concat(), *self.round.lock().unwrap());
-        let [rank, count] =
-            [self.rank, self.count].map(|end| colours[..end].iter().filter(|&&own| own == colour).count());
-        let room = self.room.splits.lock().unwrap().entry((round, colour)).or_default().clone();
-        Arc::new(Self { room, rank, count, round: Mutex::new(0), sums: self.sums.clone() })
+        Arc::new(Self(self.0.split(colour), self.1.clone()))
     }
 }
 
 /// Runs `program` on so many ranks, and gives the lengths of the first one's sums.
 fn launch(count: usize, program: impl Fn() -> Result<()> + Sync) -> Vec<usize> {
-    let (room, sums) = (Arc::<Room>::default(), Vec::from_iter((0..count).map(|_| Arc::<Mutex<_>>::default())));
-    std::thread::scope(|scope| {
-        for (rank, sums) in sums.iter().enumerate() {
-            let seat = Seat { room: room.clone(), rank, count, round: Mutex::new(0), sums: sums.clone() };
-            let (job, program) = (Arc::new(Job { rank, local_rank: rank, ..Job::default() }), &program);
-            scope.spawn(move || {
-                WORLD.set(Some(Ranks::new(rank, count, Some(Arc::new(seat)), job)));
-                program().unwrap_or_else(|error| panic!("rank {rank} of {count}: {error}"));
-            });
-        }
-    });
-    sums[0].lock().unwrap().clone()
+    let sums = Arc::<Mutex<Vec<usize>>>::default();
+    let wrap = |rank, seat| if rank == 0 { Arc::new(Counting(seat, sums.clone())) } else { seat };
+    threads::launch(count, Duration::from_secs(120), wrap, |_| program())
+        .unwrap_or_else(|error| panic!("of {count}: {error}"));
+    sums.lock().unwrap().clone()
 }
+
+/// These run here on four ranks only. `.ci/mpi` runs them on two and three, as it does all others.
+const SLOW: [&str; 6] = [
+    "a_model_of_three_times_a_ranks_memory_trains_within_its_prediction",
+    "random_strategies_on_random_graphs_match_one_process",
+    "the_search_finds_a_strategy_that_matches_one_process",
+    "an_unchanged_model_is_split_layer_by_layer",
+    "a_checkpoint_resumes_with_another_strategy",
+    "a_pipeline_matches_one_process",
+];
 
 macro_rules! tests {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
-            (2..=4).for_each(|count| _ = launch(count, scenarios::$name));
+            let fewest = if SLOW.contains(&stringify!($name)) { 4 } else { 2 };
+(fewest..=4).for_each(|count| _ = launch(count, scenarios::$name));
         }
     )*};
 }
@@ -187,4 +139,47 @@ fn ranks_that_go_different_ways_all_get_an_error() {
         models::assert_fails(session.forward(&samples(0, 0..4).feed(&model))?.backward()?.update(), "learning rate");
         Ok(())
     });
+}
+
+#[test]
+fn a_thread_that_fails_or_is_stuck_ends_the_job_with_the_first_error() {
+    let failing = Ranks::on_threads(3, |ranks| match ranks.rank() {
+        2 => Err(Error::new(ErrorKind::Io, "no data")),
+        _ => ranks.barrier(),
+    });
+    models::assert_fails(failing, "rank 2: no data");
+    let late = threads::launch(
+        2,
+        Duration::from_millis(50),
+        |_, seat| seat,
+        |ranks| {
+            std::thread::sleep(Duration::from_millis(500) * ranks.rank() as u32);
+            ranks.barrier()
+        },
+    );
+    models::assert_fails(late, "rank 1 is stuck");
+    models::assert_fails(Ranks::on_threads(0, |_| Ok(())), "give 1 to");
+}
+
+#[test]
+fn collectives_of_threads_are_right_across_their_rounds() -> Result<()> {
+    const LEN: usize = 900_001;
+    let value = |rank: usize, at: usize| (at % 1000 + 1000 * rank) as f32;
+    let program = |ranks: Ranks| {
+        let (all, share) =
+            (Vec::from_iter((0..LEN).map(|at| value(ranks.rank(), at))), ranks.share_of(ranks.rank(), LEN));
+        let (mut own, mut sums, mut gathered) = (vec![0.0; share.len()], all.clone(), vec![0f32; LEN]);
+        ranks.scatter_sum(0, &all, &mut own, LEN)?;
+        ranks.gather(
+            super::Tag::Operator,
+            0,
+            bytemuck::cast_slice(&own),
+            bytemuck::cast_slice_mut(&mut gathered),
+            LEN,
+        )?;
+        ranks.sum_floats(super::Tag::Operator, 0, &mut sums)?;
+        assert!(gathered == sums && (0..LEN).all(|at| sums[at] == value(0, at) + value(1, at) + value(2, at)));
+        Ok(())
+    };
+    Ranks::on_threads(3, program).map(drop)
 }

@@ -34,7 +34,11 @@ fn unknown_names_and_attributes_are_named() {
     let registry = Registry::builtin();
     assert_fails(registry.signature("lineal"), ErrorKind::Name, &["no operator `lineal`"]);
     assert_fails(registry.operator("linear", "{"), ErrorKind::Format, &["`linear`", "not JSON"]);
-    assert_fails(registry.operator("cross_entropy", r#"{"smooth": 1}"#), ErrorKind::Format, &["field smooth."]);
+    assert_fails(
+        registry.operator("cross_entropy", r#"{"smooth": 1}"#),
+        ErrorKind::Format,
+        &["unknown field `smooth`"],
+    );
 }
 
 #[test]

@@ -123,7 +123,7 @@ fn every_kind_of_float_survives() -> Result<()> {
 fn an_older_operator_is_upgraded() -> Result<()> {
     let mut document = saved_fill(1.0)?;
     document["nodes"][0]["version"] = json!(1);
-    assert_fails(computed(&document, "y"), ErrorKind::Format, &["`test.fill`", "field percent"]);
+    assert_fails(computed(&document, "y"), ErrorKind::Format, &["`test.fill`", "missing field `percent`"]);
     document["nodes"][0]["attributes"] = json!({ "percent": 25 });
     assert_eq!(computed(&document, "y")?, 0.25);
     Ok(())

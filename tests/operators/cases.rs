@@ -1,11 +1,14 @@
 //! At least one valid call of each operator, from which the other tests start.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use slotgrad::check::Operand;
 use slotgrad::task::{DynOperator, Role};
 use slotgrad::{AnyTensor, ElementType, GraphBuilder, Init, Registry, Result, Tensor, axis::AnyShape};
+
+static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::builtin);
 
 /// Each line has an operator, its attributes, and what stands in its slots.
 ///
@@ -89,6 +92,21 @@ top_k | {"axis": 1} | x:3,5,4 k:2
 cumulative_sum | {"axis": 1} | x:2,3,4
 gather | {"axis": 1} | x:3,2,4 indices:#3,5,4
 scatter_add | {"axis": 1} | x:3,2,4 indices:#3,5,4 values:3,5,4
+index_select | {"axis": 1} | x:3,2,4 indices:#5
+scatter | {"axis": 1, "merge": "last"} | x:3,2,4 indices:#3,5,4 values:3,5,4
+scatter | {"axis": 1, "merge": "max"} | x:3,2,4 indices:#3,5,4 values:3,5,4
+fold | {"axes": [0, 2], "merge": "product"} | x:2,4,3
+running_fold | {"axis": 1, "merge": "product"} | x:2,5,3
+special_function | "atanh" | x:+3,7
+special_function | "asinh" | x:3,7
+rounding | "floor" | x:3,7
+exact_arithmetic | "remainder" | a:2,3 b:+2,3
+computed_size | {"formula": [[[], 1], [[{"size": 0}, {"size": 1}], 2]]} | sizes:2,3
+computed_number | {"formula": [[[{"quotient": [[[[{"size": 1}], 1]], [[[], 2]]]}], -1]]} | sizes:2,3
+assume | {"formula": [[[{"size": 0}], 1]]} | x:2,3 sizes:4
+fourier | null | real:2,5 imaginary:2,5
+cholesky | null | x:+3,1,1
+solve_triangular | {"upper": true} | a:+2,3,3 b:2,3,4
 one_hot | null | indices:#2,3 classes:4
 embedding | null | ids:#2,3 table:4,5
 embedding_bag | {"mean": true} | ids:#2,3 table:4,5
@@ -117,6 +135,7 @@ rms_norm | {"eps": 0.01} | x:2,3,7 weight:7
 group_norm | {"axis": 1, "groups": 2, "eps": 0.01} | x:3,6,5 weight:6 bias:6
 batch_norm | {"axis": 1, "eps": 0.01, "momentum": 0.2} | x:2,3,5 weight:3 bias:3 running_mean:3 running_variance:+3
 batch_norm | {"axis": 0, "mode": "evaluation"} | x:3,4 weight:3 running_mean:3 running_variance:+3
+rotate | null | x:2,3,8 cosines:2,3,4 sines:2,3,4
 attention | {"causal": true, "dropout": 0.2} | q:3,4,5,7 k:3,2,6,7 v:3,2,6,8
 attention | {"scale": 0.3} | q:2,3,4,6 k:2,3,5,6 v:2,3,5,7 mask:?2,3,4,5 bias:2,3,4,5
 cached_attention | {} | q:2,4,3,5 k:2,2,3,5 v:2,2,3,7 first:# keys:2,2,6,5 values:2,2,6,7 held:2,6
@@ -186,7 +205,7 @@ enum Kind {
 /// The cases of the operators that a model can have.
 pub fn all() -> Vec<Case> {
     let (mut cases, updates) = (parse(TABLE), updates());
-    for signature in Registry::builtin().signatures() {
+    for signature in REGISTRY.signatures() {
         if cases.iter().chain(&updates).all(|case| case.operator != signature.name()) {
             let slots = signature.slots().iter().filter(|slot| slot.role() == Role::Input);
             let arguments = slots.map(|slot| Argument { slot: slot.name(), kind: Kind::Normal, sizes: vec![3, 7] });
@@ -200,13 +219,12 @@ pub fn updates() -> Vec<Case> {
     parse(UPDATES)
 }
 
-fn parse(table: &'static str) -> Vec<Case> {
-    let registry = Registry::builtin();
+pub fn parse(table: &'static str) -> Vec<Case> {
     let case = |line: &'static str| {
         let [operator, attributes, arguments] = line.split(" | ").collect::<Vec<_>>()[..] else {
             panic!("`{line}` needs three parts")
         };
-        let slots = registry.signature(operator).expect("the operator exists").slots();
+        let slots = REGISTRY.signature(operator).expect("the operator exists").slots();
         let argument = |word: &'static str| {
             let (slot, contents) = word.split_once(':').expect("an argument names its slot");
             let kind =
@@ -292,7 +310,7 @@ impl Argument {
 }
 
 pub fn cast(tensor: AnyTensor<'_>, to: ElementType) -> AnyTensor<'_> {
-    let cast = Registry::builtin().operator("cast", &format!(r#"{{"to": "{to}"}}"#)).unwrap();
+    let cast = REGISTRY.operator("cast", &format!(r#"{{"to": "{to}"}}"#)).unwrap();
     tensor.graph().apply(cast).bind("x", tensor).finish().get("y")
 }
 
@@ -327,6 +345,18 @@ impl Case {
         operator: DynOperator,
         convert: impl Fn(AnyTensor<'g>) -> AnyTensor<'g>,
     ) -> [Vec<Tensor<'g, AnyShape>>; 2] {
+        let [weights, results] = self.call(g, operator, |_, tensor| convert(tensor));
+        results.iter().for_each(|own| _ = own.output());
+        [weights, results]
+    }
+
+    /// The same without marking the results. `convert` is also told the slot.
+    pub fn call<'g>(
+        &self,
+        g: &'g GraphBuilder,
+        operator: DynOperator,
+        convert: impl Fn(&str, AnyTensor<'g>) -> AnyTensor<'g>,
+    ) -> [Vec<Tensor<'g, AnyShape>>; 2] {
         let mut weights = Vec::new();
         let (slots, mut call) = (operator.signature().slots(), g.apply(operator));
         for (index, argument) in self.arguments.iter().enumerate() {
@@ -339,12 +369,11 @@ impl Case {
                 continue;
             }
             let tensor = argument.tensor(g, name, &mut weights);
-            call = call.bind(slot, if is_fixed { tensor } else { convert(tensor) });
+            call = call.bind(slot, if is_fixed { tensor } else { convert(slot, tensor) });
         }
         let results = call.finish();
         let outputs =
             slots.iter().filter(|slot| slot.role() == Role::Output).flat_map(|slot| results.get_all(slot.name()));
-        let outputs = outputs.map(|result| cast(result, ElementType::F32).typed()).inspect(|own| _ = own.output());
-        [weights, outputs.collect()]
+        [weights, outputs.map(|result| cast(result, ElementType::F32).typed()).collect()]
     }
 }

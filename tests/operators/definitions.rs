@@ -35,6 +35,12 @@ fn every_kernel_agrees_with_its_definition() -> Result<()> {
         compared.insert(case.operator);
         // On a GPU the cache's operators have only their definitions, which the tests of element types compare with these kernels.
         let is_for_cpus = ["cached_attention", "remember_tokens"].contains(&case.operator);
+        // Through wgpu, so do most operators that have one.
+        let lacks_kernel = |gpu: &Device| {
+            compare(Checker::new().device(gpu.clone()), &case, false)
+                .is_err_and(|error| error.to_string().contains("has no kernel"))
+        };
+        let is_for_cpus = is_for_cpus || (crate::test_gpu::is_wgpu() && devices.last().is_some_and(lacks_kernel));
         let own = &devices[..if is_for_cpus { InstructionSet::available().len() } else { devices.len() }];
         for checker in own.iter().map(|device| Checker::new().device(device.clone())) {
             for (mode, is_coarse) in [(Mode::Training, false), (Mode::Training, true), (Mode::Evaluation, false)] {

@@ -4,6 +4,7 @@ mod cases;
 mod definitions;
 mod domains;
 mod elements;
+mod exports;
 mod gradients;
 mod hostile;
 mod layers;
@@ -11,4 +12,9 @@ mod long_sums;
 mod masking;
 mod numerics;
 mod randomness;
+#[path = "../onnx/round_trip.rs"]
+mod round_trip;
+mod special;
 mod support;
+#[path = "../gpu/device.rs"]
+mod test_gpu;

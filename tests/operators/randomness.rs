@@ -75,10 +75,18 @@ fn each_step_and_each_layer_has_its_own_mask() -> Result<()> {
 
 #[test]
 fn random_tensors_follow_their_distribution_and_are_drawn_anew() -> Result<()> {
-    let values = evaluate(|g| g.random([SIDE * SIDE], Init::normal(3.0, 2.0)))?;
-    let moment =
-        |power| values.iter().map(|&value| f64::from(value - 3.0).powi(power)).sum::<f64>() / values.len() as f64;
-    assert!(moment(1).abs() < 0.03 && (moment(2) - 4.0).abs() < 0.1);
+    let (g, mut drawn) = (GraphBuilder::new(), Vec::new());
+    let y = g.random([SIDE * SIDE], Init::normal(3.0, 2.0)).output();
+    crate::support::on_each_backend(&g.build()?, |session| {
+        session.predict(&Feed::new(), y).map(|own| drawn.push(own.to_vec()))
+    })?;
+    for (backend, values) in drawn.iter().enumerate() {
+        let moment =
+            |power| values.iter().map(|&value| f64::from(value - 3.0).powi(power)).sum::<f64>() / values.len() as f64;
+        assert!(moment(1).abs() < 0.03 && (moment(2) - 4.0).abs() < 0.1);
+        // WGSL has no `f64`. Its own tests check how near it comes.
+        assert!(*values == drawn[0] || (backend >= 2 && crate::test_gpu::is_wgpu()), "the backends differ");
+    }
 
     let g = GraphBuilder::new();
     let noise = g.random([8], Init::uniform(0.0, 1.0)).output();

@@ -1,16 +1,16 @@
 //! Runs small graphs on every device.
 
+use crate::test_gpu;
 use slotgrad::prelude::*;
 use slotgrad::session::phase::Gradient;
 use slotgrad::{Element, Error, Optimization, Shape};
 
 /// The interpreter with no optimization, and the tuned CPU with all of them. If `TEST_GPU` is set the GPU follows, with
-/// and without cuDNN.
+/// and without what is optional.
 pub fn backends() -> Result<Vec<(Device, &'static [Optimization])>> {
     let mut all = vec![(Device::interpreter(), &[][..]), (Device::builder().threads(2).build()?, Optimization::ALL)];
-    if std::env::var_os("TEST_GPU").is_some() {
-        let gpu = |cudnn| Device::builder().threads(1).build_cuda(slotgrad::cuda::Options::new(0).cudnn(cudnn));
-        all.extend([(gpu(true)?, Optimization::ALL), (gpu(false)?, &[][..])]);
+    if test_gpu::is_wanted() {
+        all.extend([(test_gpu::gpu(), Optimization::ALL), (test_gpu::plain_gpu(), &[][..])]);
     }
     Ok(all)
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from methods import methods
 from oracle import Case, write
 
 SMOOTH = ["sigmoid", "tanh", "gelu", "silu", "elu", "softplus", "sin", "cos", "neg", "identity"]
@@ -423,7 +424,7 @@ def rarities(r, new):
 
 def second_order(r, new):
     for family in [elementwise, matrix, spatial, norms, shapes, attentions, losses, graphs, selections, resampling,
-                   divergences, layers, rarities]:
+                   divergences, layers, rarities, methods]:
         family(r, new)
 
 
@@ -453,7 +454,7 @@ def smallest(cases):
 
 
 FAMILIES = [elementwise, matrix, spatial, norms, shapes, attentions, losses, graphs, training, refusals,
-            selections, resampling, divergences, layers, optimizers]
+            selections, resampling, divergences, layers, optimizers, methods]
 
 if __name__ == "__main__":
     folder, seed = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0

@@ -10,7 +10,7 @@ use crate::model::Model;
 axes!(Batch, Head, Query, Key, Seq, Channel, Embed, Hidden);
 
 impl<'g> Model<'g> {
-    fn optional<S: Shape, E: Element>(&mut self, node: &Node, position: usize) -> Option<Tensor<'g, S, E>> {
+    pub fn optional<S: Shape, E: Element>(&mut self, node: &Node, position: usize) -> Option<Tensor<'g, S, E>> {
         node.input(position).map(|name| self.value(name).typed())
     }
 
@@ -19,14 +19,14 @@ impl<'g> Model<'g> {
     }
 
     /// Notes that the node's layer holds the inputs from `first` on in the weights listed for each.
-    fn hold(&mut self, node: &Node, first: usize, weights: &[&[&str]]) {
+    pub fn hold(&mut self, node: &Node, first: usize, weights: &[&[&str]]) {
         for (position, names) in (first..).zip(weights) {
             let names = names.iter().map(|name| format!("{}.{name}", node.out[0])).collect();
             self.holders.extend(node.input(position).map(|value| (value.to_owned(), names)));
         }
     }
 
-    fn given_sizes(&self, node: &Node, position: usize) -> &'g [usize] {
+    pub fn given_sizes(&self, node: &Node, position: usize) -> &'g [usize] {
         &self.case.given(node.input(position).expect("the input is given")).sizes
     }
 
@@ -46,7 +46,7 @@ impl<'g> Model<'g> {
                 let x = self.tensor(node, 0, (Batch, Channel, Seq, Embed));
                 vec![x.layer_norm(&node.out[0], Norm::new((Seq, Channel))).erase()]
             }
-            _ => return None,
+            _ => return self.method(node),
         })
     }
 

@@ -2,8 +2,11 @@
 
 mod case;
 mod layers;
+mod methods;
 mod model;
 mod run;
+#[path = "../gpu/device.rs"]
+mod test_gpu;
 mod traced;
 mod translate;
 
@@ -24,7 +27,7 @@ fn main() {
     files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
     files.sort();
 
-    let on_gpu = if env::var_os("TEST_GPU").is_some() { Backend::ON_GPU } else { &[] };
+    let on_gpu = if test_gpu::is_wanted() { &Backend::on_gpu()[..] } else { &[] };
     let mut trials = Vec::new();
     let cases = Vec::from_iter(files.iter().flat_map(|file| case::read(file)).map(Arc::new));
     for case in &cases {

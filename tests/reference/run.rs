@@ -29,16 +29,19 @@ impl Backend {
         Self { name: "traced", is_traced: true, ..Self::CPU },
     ];
 
-    pub const ON_GPU: &[Self] = &[
-        Self { name: "cuda", device: || Device::cuda(0), ..Self::CPU },
-        Self { name: "cuda_traced", device: || Device::cuda(0), is_traced: true, ..Self::CPU },
-        Self {
-            name: "cuda_plain",
-            device: || Device::builder().threads(1).build_cuda(slotgrad::cuda::Options::new(0).cudnn(false)),
-            optimizations: &[],
-            is_traced: false,
-        },
-    ];
+    pub fn on_gpu() -> [Self; 3] {
+        let [name, traced, plain] = match crate::test_gpu::is_wgpu() {
+            true => ["wgpu", "wgpu_traced", "wgpu_plain"],
+            false => ["cuda", "cuda_traced", "cuda_plain"],
+        };
+        let fused = Self { name, device: || crate::test_gpu::build(Device::builder(), false), ..Self::CPU };
+        let device = || crate::test_gpu::build(Device::builder(), true);
+        [
+            fused,
+            Self { name: traced, is_traced: true, ..fused },
+            Self { name: plain, device, optimizations: &[], is_traced: false },
+        ]
+    }
 }
 
 /// By the names that a case gives them: each tensor's sizes if the library states them, and its values.

@@ -107,12 +107,12 @@ fn a_gradient_can_be_differentiated_to_any_order() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in that `.ci/cuda` sets up"]
+#[ignore = "needs a GPU, or what `.ci/cuda` or `.ci/wgpu` sets up"]
 fn an_operator_with_a_definition_needs_no_kernel_on_a_gpu() -> Result<()> {
     for (way, cube) in CUBES.into_iter().enumerate() {
         let (graph, outputs) = sixth_power(cube)?;
         let session =
-            Session::builder(graph).loss(outputs[3]).optimizer(Sgd::new(0.1)).device(Device::cuda(0)?).build();
+            Session::builder(graph).loss(outputs[3]).optimizer(Sgd::new(0.1)).device(crate::test_gpu::gpu()).build();
         match way {
             2 | 3 => assert_fails(session, ErrorKind::Device, &["no kernel"]),
             _ => assert_close(&derivatives(session?, &outputs)?, &SIXTH_POWER, 1e-6, &format!("way {way}")),

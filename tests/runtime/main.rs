@@ -1,6 +1,7 @@
 //! Sessions, the planner, devices and data, through the public interface.
 
 mod accumulation;
+mod backing;
 mod commits;
 mod common;
 mod costs;
@@ -26,8 +27,11 @@ mod probe;
 mod random_graphs;
 mod running_ahead;
 mod scans;
+mod search;
 mod sessions;
 mod shortcuts;
 mod structure;
 mod tables;
+#[path = "../gpu/device.rs"]
+mod test_gpu;
 mod traced;

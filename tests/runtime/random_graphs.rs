@@ -142,8 +142,9 @@ fn results_of(case: &Case, settings: SessionBuilder<Gradient>, nudge: f32) -> Ve
     results
 }
 
+/// `.ci/run` and the scripts for the GPUs ask for more.
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("RANDOM_GRAPHS").map_or(60, |count| count.parse().unwrap())
+    0..std::env::var("RANDOM_GRAPHS").map_or(20, |count| count.parse().unwrap())
 }
 
 /// How far each result moves, as a share of its size, when data, weights or sums move in their last bits. A norm of
@@ -184,12 +185,12 @@ fn no_pass_changes_the_results() {
 
 /// Fewer seeds, since each chain of elementwise operators is compiled.
 #[test]
-#[ignore = "needs a GPU, or the stand-in that `.ci/cuda` sets up"]
+#[ignore = "needs a GPU, or what `.ci/cuda` or `.ci/wgpu` sets up"]
 fn the_results_are_the_same_on_a_gpu() -> Result<()> {
     for seed in seeds().step_by(6) {
         let case = random_case(seed, true);
         let expected = results(&case, &Device::interpreter(), &[], 0.0);
-        let found = results(&case, &Device::cuda(0)?, Optimization::ALL, 0.0);
+        let found = results(&case, &crate::test_gpu::gpu(), Optimization::ALL, 0.0);
         for ((found, expected), sensitivity) in found.iter().zip(&expected).zip(sensitivities(&case, &expected)) {
             assert_close(found, expected, (16.0 * sensitivity).max(2e-4), &format!("seed {seed}"));
         }

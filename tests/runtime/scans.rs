@@ -183,10 +183,10 @@ fn a_gradient_in_a_cell_flows_through_what_was_computed_before_it() -> Result<()
 }
 
 #[test]
-#[ignore = "needs a GPU, or the stand-in that `.ci/cuda` sets up"]
+#[ignore = "needs a GPU, or what `.ci/cuda` or `.ci/wgpu` sets up"]
 fn a_scan_gives_the_same_on_a_gpu() -> Result<()> {
     let model = recurrent(None)?;
-    let (mut gpu, mut cpu) = (model.settings().device(Device::cuda(0)?).build()?, model.settings().build()?);
+    let (mut gpu, mut cpu) = (model.settings().device(crate::test_gpu::gpu()).build()?, model.settings().build()?);
     // The third step of a length replays a captured graph.
     for length in [0, 1, 5, 5, 5] {
         assert_close(&model.step(&mut gpu, length)?, &model.step(&mut cpu, length)?, 1e-5, &format!("{length} rounds"));

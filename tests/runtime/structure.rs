@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each module may use only those before it.
-const LAYERS: &str = "error lint task array axis graph builder transform plan ranks device cuda ops optim batching weights lora data metrics \
-                      engine review distributed inspect session manager traced check checkpoint cost draw diagnose train hub models discovery";
+const LAYERS: &str = "error lint task array axis graph builder transform plan ranks device gpu cuda wgpu ops optim batching weights lora data metrics \
+                      engine review distributed inspect session manager traced check checkpoint cost draw diagnose train onnx hub models discovery";
 
 pub fn files(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -92,7 +92,10 @@ fn each_module_compiles_without_those_above_it() {
             std::os::unix::fs::symlink(root().join(&path), copy.join("source").join(path)).unwrap();
         }
     }
-    let failures = (1..layers.len()).filter_map(|count| {
+    // `CUT_BELOW` can name the only layers that the library is cut below.
+    let cuts = std::env::var("CUT_BELOW").unwrap_or_else(|_| layers[1..].join(" "));
+    let failures = words(&cuts).filter_map(|cut| {
+        let count = layers.iter().position(|layer| *layer == cut).expect("a cut is below a layer");
         fs::write(copy.join("source/src/lib.rs"), library_without(&layers[count..])).unwrap();
         let mut cargo = std::process::Command::new(env!("CARGO"));
         cargo.args([

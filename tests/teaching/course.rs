@@ -1,94 +1,87 @@
-//! Holds each page of the course to its example.
+//! Holds each page of the course to its program.
 //!
-//! A `rust` block is an excerpt of the example. A `diff` block breaks it, and the `text` block after that is the message
-//! that follows. Any other `text` block is what the example prints. Fractions may differ, as they do between processors:
-//! each example asserts its own result.
+//! A `rust` block has excerpts of the lesson's code, and the `text` block is what the lesson prints. Fractions may
+//! differ, as they do between processors, so each lesson states the conclusions of its page with `claim`.
 //!
-//! To write the `text` blocks again: `COURSE=overwrite cargo test --test teaching`
+//! To write the outputs and the pictures again: `COURSE=overwrite cargo test --test teaching`
 
-use std::{env, fs};
+use std::fs;
 
-use crate::page;
-use crate::programs::Programs;
+use crate::page::{self, read};
+use crate::programs::{example, folder, run};
+
+fn lessons() -> Vec<String> {
+    Vec::from_iter(page::stems("docs/course", ".md").into_iter().filter(|name| name != "README"))
+}
 
 #[test]
-fn each_page_shows_what_its_example_is_and_does() {
-    let names = stems("examples/course");
-    assert_eq!(stems("docs/course"), [&names[..], &["README".to_owned()]].concat());
-    let (programs, contents) = (Programs::build(&names), read("docs/course/README.md"));
-    let mut faults = Vec::new();
-    for name in &names {
-        assert!(contents.contains(&format!("]({name}.md)")), "the course's contents lack {name}");
-        let path = format!("docs/course/{name}.md");
-        let (written, source) = (read(&path), read(&format!("examples/course/{name}.rs")));
-        assert!(written.contains(&format!("cargo run --example {name}\n")), "{path} must say how to run it");
-        let (mut fresh, mut change, mut breaks) = (String::new(), None, 0);
-        for (language, text) in page::blocks(&written) {
-            let mut actual = text.to_owned();
-            match language {
-                Some("rust") if page::places(&source, &Vec::from_iter(text.lines())).is_empty() => {
-                    faults.push(format!("{path} shows code that its example does not have:\n{text}"));
-                }
-                Some("diff") => change = Some(page::apply(&source, text)),
-                Some("text") => {
-                    breaks += usize::from(change.is_some());
-                    actual = match change.take() {
-                        Some(broken) => message(&programs.fail(name, &broken)),
-                        None => programs.run(name),
-                    };
-                }
-                _ => {}
-            }
-            if without_fractions(&actual) != without_fractions(text) && env::var_os("COURSE").is_none() {
-                faults.push(format!("{path} shows\n{text}but the reader gets\n{actual}"));
-            }
-            fresh += &language.map_or(actual.clone(), |language| format!("```{language}\n{actual}```"));
+fn each_page_shows_what_its_program_prints_and_draws() {
+    let (folder, mut faults) = (folder("course"), Vec::new());
+    for name in lessons() {
+        let (path, number) = (format!("docs/course/{name}.md"), name[..2].trim_start_matches('0'));
+        let (written, picture) = (read(&path), format!("pictures/{name}.svg"));
+        assert!(
+            written.contains(&format!("cargo run --example course -- {number}\n")),
+            "{path} must say how to run it"
+        );
+        assert!(written.contains(&format!("]({picture})")), "{path} must show its picture");
+
+        let lesson = run(example("course").arg(number).current_dir(&folder));
+        if !lesson.succeeded || !lesson.stderr.is_empty() {
+            faults.push(format!("{name} says\n{}", lesson.stderr));
+            continue;
         }
-        assert!(breaks > 0 && change.is_none(), "{path} must have something to break, and a message for each change");
-        if env::var_os("COURSE").is_some() {
-            fs::write(path, fresh).unwrap();
+        faults.extend(page::compare_outputs(&path, &[lesson.stdout]));
+
+        let (kept, drawn) = (format!("docs/course/{picture}"), read(folder.join(format!("target/course/{name}.svg"))));
+        assert!(!drawn.contains("NaN") && drawn.len() < 40_000, "{name} must draw a small picture of finite values");
+        if page::is_overwriting() {
+            fs::write(kept, drawn).unwrap();
+        } else if labels(&read(&kept)) != labels(&drawn) {
+            faults.push(format!("{kept} is out of date: the lesson now draws {:?}", labels(&drawn)));
         }
     }
     assert!(faults.is_empty(), "\n{}", faults.join("\n"));
 }
 
-/// All that a program says as it fails. Of the compiler's report, the errors and the notes that the library wrote, since
-/// the rest changes from one compiler to the next.
-fn message(stderr: &str) -> String {
-    let is_ours = |line: &&str| match line.trim_start().strip_prefix("= note: ") {
-        Some(note) => !["required ", "this error originates", "the full name", "consider using"]
-            .iter()
-            .any(|start| note.starts_with(start)),
-        None => line.starts_with("error") && !line.starts_with("error: aborting"),
-    };
-    match stderr.starts_with("error") {
-        true => {
-            stderr.lines().filter(is_ours).map(|line| line.trim_start().replace("= note", "  = note") + "\n").collect()
+/// The texts of a picture, but for the numbers, which depend on the processor.
+fn labels(svg: &str) -> Vec<&str> {
+    let texts = svg.split("</text>").filter_map(|before| before.rsplit_once('>')).map(|(_, text)| text.trim());
+    texts.filter(|text| text.parse::<f64>().is_err()).collect()
+}
+
+#[test]
+fn each_page_shows_only_code_that_its_program_has() {
+    let shared = read("examples/course/fashion.rs");
+    for name in lessons() {
+        let (written, own) =
+            (read(format!("docs/course/{name}.md")), read(format!("examples/course/{}.rs", &name[3..])));
+        let listings = page::blocks(&written).into_iter().filter(|(language, _)| *language == Some("rust"));
+        for code in listings.flat_map(|(_, listing)| listing.split("\n\n")) {
+            let is_in = |source: &str| !page::places(source, &Vec::from_iter(code.lines())).is_empty();
+            assert!(is_in(&own) || is_in(&shared), "{name}.md shows code that its program does not have:\n{code}");
         }
-        false => stderr.to_owned(),
     }
 }
 
-/// The words of the text, with `#` for each number that has a decimal point.
-fn without_fractions(text: &str) -> Vec<&str> {
-    let words = text.split(|character: char| character.is_whitespace() || "[](),".contains(character));
-    let words = words.filter(|word| !word.is_empty());
-    words
-        .map(
-            |word| {
-                if word.contains('.') && word.trim_end_matches([':', ';']).parse::<f64>().is_ok() { "#" } else { word }
-            },
-        )
-        .collect()
+#[test]
+fn the_program_and_the_contents_list_every_lesson() {
+    assert_eq!(Vec::from_iter(run(&mut example("course")).stdout.lines()), lessons());
+    assert_eq!(page::stems("docs/course/pictures", ".svg"), lessons());
+    let contents = read("docs/course/README.md");
+    for name in lessons() {
+        assert!(contents.contains(&format!("]({name}.md)")), "the course's contents lack {name}");
+    }
+    let unknown = run(example("course").arg("17"));
+    assert!(!unknown.succeeded && unknown.stderr.contains("there is no such lesson"), "{unknown:?}");
 }
 
-fn stems(folder: &str) -> Vec<String> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let mut stems = Vec::from_iter(paths.map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned()));
-    stems.sort();
-    stems
-}
-
-fn read(path: &str) -> String {
-    fs::read_to_string(path).unwrap().replace("\r\n", "\n")
+#[test]
+fn the_book_has_every_page() {
+    let summary = read("docs/SUMMARY.md");
+    for folder in ["", "course/", "course/answers/"] {
+        for name in page::stems(&format!("docs/{folder}"), ".md").into_iter().filter(|name| name != "SUMMARY") {
+            assert!(summary.contains(&format!("]({folder}{name}.md)")), "docs/SUMMARY.md lacks {folder}{name}.md");
+        }
+    }
 }

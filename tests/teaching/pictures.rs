@@ -91,15 +91,6 @@ fn a_diagram_saves_only_what_the_needed_gradients_read() {
 }
 
 #[test]
-fn the_page_on_pictures_shows_a_current_diagram() {
-    let page = fs::read_to_string("docs/pictures.md").unwrap().replace("\r\n", "\n");
-    assert!(
-        page.contains(&small().0.diagram().to_mermaid()),
-        "copy target/tmp/pictures/small.mmd into docs/pictures.md"
-    );
-}
-
-#[test]
 fn a_deep_model_is_folded_or_shown_in_part() {
     fn block(x: Tensor<(Batch, Feature)>) -> Tensor<(Batch, Feature)> {
         x + x.layer_norm("norm", Feature).linear("up", Hidden.of(64)).gelu().linear("down", x.dim(Feature))

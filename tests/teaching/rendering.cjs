@@ -36,6 +36,12 @@ async function visit(file, check) {
 const texts = (page, selector) => page.$$eval(selector, (all) => all.map((own) => own.textContent.replaceAll("\u00a0", " ")));
 const assertTitles = (found) => assert.deepEqual(titles.filter((title) => !found.includes(title)), [], found.join("\n"));
 
+test("the manual shows a current diagram", () => {
+  const words = (svg) => String(svg).match(/>[^<]*<\/text>/g).sort();
+  const [kept, drawn] = [fs.readFileSync("docs/diagram.svg"), execFileSync("dot", ["-Tsvg", at("small.dot")])];
+  assert.deepEqual(words(kept), words(drawn), `run dot -Tsvg ${at("small.dot")} -o docs/diagram.svg`);
+});
+
 for (const name of ["small", "part", "folded", "names", "varied"]) {
   const cards = read(`${name}.mmd`).match(/^ {2}style /gm).length;
 

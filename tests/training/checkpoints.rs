@@ -105,3 +105,30 @@ fn a_checkpoint_of_format_version_1_still_predicts_and_resumes() -> Result<()> {
     assert!((losses[2].1 - 0.512506).abs() < 1e-4, "{losses:?}");
     Ok(())
 }
+
+/// Two ranks with sharded weights wrote these files after two steps. They are never written again either.
+#[test]
+fn a_checkpoint_of_format_version_2_still_resumes() -> Result<()> {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/training/fixtures/checkpoint-format-2");
+    let settings = || {
+        let g = GraphBuilder::new();
+        let (w, b) = (g.weight("w", [3, 2], Init::normal(0.0, 1.0)), g.weight("b", [2], Init::constant(1.0)));
+        let loss = (w.square().mean_all() + b.square().mean_all()).output();
+        Result::<_>::Ok(Session::builder(g.build()?).loss(loss).optimizer(Adam::new(0.1)))
+    };
+    let step = |session: &mut Session| session.forward(&Feed::new())?.backward()?.update().map(drop);
+    let (scratch, mut resumed, mut whole) = (Scratch::new(), settings()?.build()?, settings()?.build()?);
+    for file in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
+        scratch.write(file.file_name().to_str().unwrap(), fs::read(file.path()).unwrap());
+    }
+    assert_eq!(Checkpoints::new(&scratch.0).resume::<String>(&mut resumed)?.as_deref(), Some("two steps"));
+    (0..3).try_for_each(|_| step(&mut whole)).and(step(&mut resumed))?;
+    for name in ["w", "b"] {
+        let (own, expected) = (resumed.weights().get(name)?, whole.weights().get(name)?);
+        assert!(
+            own.iter().zip(&expected).all(|(own, expected)| (own - expected).abs() < 1e-6),
+            "{own:?}, {expected:?}"
+        );
+    }
+    Ok(())
+}

@@ -13,6 +13,7 @@ mod encoding;
 mod generation;
 mod gguf;
 mod loading;
+mod onnx;
 mod pickles;
 mod pictures;
 mod published;

@@ -234,7 +234,7 @@ fn files_of_other_kinds_and_later_versions_are_refused() {
         (b"version https://git-lfs.github.com/spec/v1".to_vec(), "git lfs pull"),
         ([&u64::MAX.to_le_bytes()[..], b"{}"].concat(), "claims"),
         (headed(r#"{"a":{"dtype":"F32","shape":[1000000000000],"data_offsets":[0,4000000000000]}}"#), "truncated"),
-        (headed(r#"{"__metadata__":{"slotgrad.version":"2"}}"#), "version 2"),
+        (headed(r#"{"__metadata__":{"slotgrad.version":"3"}}"#), "version 3"),
     ] {
         assert_fails(WeightFile::open(scratch.write("file", bytes)), ErrorKind::Format, &["file", cause]);
     }

@@ -1,4 +1,4 @@
-//! The workloads in Burn, on Flex: the CPU back end that its makers measure as faster than `ndarray`.
+//! The workloads in Burn, on wgpu or on Flex, which is the CPU back end that its makers measure as faster than `ndarray`.
 
 use burn::module::Param;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
@@ -101,8 +101,14 @@ impl Gpt {
     }
 }
 
-pub fn step(workload: &str) -> Result<Step> {
-    let (device, normal, adam) = (&Device::flex().autodiff(), Distribution::Normal(0.0, 1.0), AdamConfig::new().init());
+pub fn step(workload: &str, flags: &[&str]) -> Result<Step> {
+    let device = match flags {
+        [] => Device::flex(),
+        #[cfg(feature = "wgpu")]
+        ["--device", "wgpu"] => Device::wgpu(Default::default()),
+        _ => return Err("the only flag is `--device wgpu`, which needs a build with `--features wgpu`".into()),
+    };
+    let (device, normal, adam) = (&device.autodiff(), Distribution::Normal(0.0, 1.0), AdamConfig::new().init());
     let labels = |count: usize, classes| Tensor::random([count], Distribution::Uniform(0.0, classes), device);
     Ok(match workload {
         "mlp" => train(Mlp::new(&[784, 512, 256], device), Mlp::forward, adam, device, || {

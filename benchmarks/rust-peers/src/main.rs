@@ -1,4 +1,4 @@
-//! `rust-peers burn|candle WORKLOAD f32 THREADS` prints the JSON line of `benchmarks/timing.py`.
+//! `rust-peers burn|candle WORKLOAD f32 THREADS` prints the JSON line of `benchmarks/timing.py`. Burn also takes `--device wgpu`.
 //! `rust-peers gemm THREADS ROWS,INPUTS,OUTPUTS...` prints the GFLOP/s of a linear layer's three products, as JSON.
 
 mod burn_steps;
@@ -19,10 +19,13 @@ fn main() -> Result<()> {
     let seconds = std::env::var("BENCH_SECONDS").map_or(Ok(3.0), |seconds| seconds.parse())?;
     let duration = Duration::try_from_secs_f64(seconds)?;
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        [peer @ ("burn" | "candle"), workload, "f32", threads] => {
+        ["burn", workload, "f32", threads, ref flags @ ..] => {
             set_threads(threads)?;
-            let step = if peer == "burn" { burn_steps::step(workload)? } else { candle_steps::step(workload)? };
-            report(peer, workload, step, duration)
+            report("burn", workload, burn_steps::step(workload, flags)?, duration)
+        }
+        ["candle", workload, "f32", threads] => {
+            set_threads(threads)?;
+            report("candle", workload, candle_steps::step(workload)?, duration)
         }
         ["gemm", threads, ref sizes @ ..] => products::report(set_threads(threads)?, sizes, duration),
         _ => Err("usage: rust-peers burn|candle WORKLOAD f32 THREADS, or gemm THREADS ROWS,INPUTS,OUTPUTS...".into()),

@@ -4,9 +4,9 @@
 //! all that ends it.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fs, process};
+use std::{fs, process};
 
 use super::Result;
 use super::compile::{self, Compiled};
@@ -15,19 +15,13 @@ const FORMAT: u32 = 1;
 
 pub(super) fn compiled(name: &str, source: &str, architecture: u32) -> Result<Compiled> {
     let key = format!("format {FORMAT}, NVRTC {:?}, sm_{architecture}\n{source}", compile::version()?);
-    let file = folder().map(|folder| folder.join(format!("{:016x}.kernels", hash(key.as_bytes()))));
+    let file = crate::cache_folder().map(|folder| folder.join(format!("{:016x}.kernels", hash(key.as_bytes()))));
     if let Some(known) = file.as_ref().and_then(|file| read(file, &key)) {
         return Ok(known);
     }
     let compiled = compile::compile(name, source, architecture)?;
     file.and_then(|file| write(&file, [key.as_bytes(), compiled.ptx.as_bytes(), &compiled.cubin]));
     Ok(compiled)
-}
-
-fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let users = || variable("XDG_CACHE_HOME").or(variable("LOCALAPPDATA")).or(Some(variable("HOME")?.join(".cache")));
-    variable("SLOTGRAD_KERNEL_CACHE").or_else(|| Some(users()?.join("slotgrad").join("kernels")))
 }
 
 fn hash(bytes: &[u8]) -> u64 {

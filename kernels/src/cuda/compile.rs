@@ -1,16 +1,32 @@
 //! From source to machine code, by NVRTC.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use super::error::{Status, call, text};
+use super::library::functions;
+use super::{Failure, Installation, Result};
 
-use super::error::{Status, call, require, text};
-use super::{Failure, Result};
+/// What each of the library's functions returns.
+#[repr(transparent)]
+pub(super) struct StatusCode(c_int);
 
-const GET_NVRTC: &str =
-    "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` and put its lib folder on LD_LIBRARY_PATH";
+functions! {
+    pub(super) struct Functions {
+        fn nvrtcVersion(*mut c_int, *mut c_int) -> StatusCode;
+        fn nvrtcGetErrorString(c_int) -> *const c_char;
+        fn nvrtcCreateProgram(*mut *mut c_void, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> StatusCode;
+        fn nvrtcCompileProgram(*mut c_void, c_int, *const *const c_char) -> StatusCode;
+        fn nvrtcDestroyProgram(*mut *mut c_void) -> StatusCode;
+        fn nvrtcGetProgramLogSize(*mut c_void, *mut usize) -> StatusCode;
+        fn nvrtcGetProgramLog(*mut c_void, *mut c_char) -> StatusCode;
+        fn nvrtcGetPTXSize(*mut c_void, *mut usize) -> StatusCode;
+        fn nvrtcGetPTX(*mut c_void, *mut c_char) -> StatusCode;
+        fn nvrtcGetCUBINSize(*mut c_void, *mut usize) -> StatusCode;
+        fn nvrtcGetCUBIN(*mut c_void, *mut c_char) -> StatusCode;
+    }
+}
 
 /// What the compiler makes of a source.
 #[derive(Debug)]
@@ -32,39 +48,35 @@ pub struct Parameter {
     pub is_float: Option<bool>,
 }
 
-impl Status for nvrtcResult {
+impl Status for StatusCode {
     fn failure(self) -> Option<String> {
+        let describe = Installation::get().ok().filter(|_| self.0 != 0)?.nvrtc.nvrtcGetErrorString;
         // SAFETY: it returns a static string.
-        (self != Self::NVRTC_SUCCESS).then(|| unsafe { text(sys::nvrtcGetErrorString(self)) })
+        Some(unsafe { text(describe(self.0)) })
     }
 }
 
 /// NVRTC's major and minor version.
-pub(super) fn version() -> Result<(i32, i32)> {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: the first call only tries to load the library, and the second writes two integers.
-    unsafe {
-        require!(sys::is_culib_present(), "NVIDIA's compiler (libnvrtc) was not found: {GET_NVRTC}");
-        call!(sys::nvrtcVersion(&mut major, &mut minor))?;
-    }
-    require!(major >= 12, "NVRTC is of CUDA {major}.{minor}, but 12 or later is needed: {GET_NVRTC}");
-    Ok((major, minor))
+pub(super) fn version() -> Result<[i32; 2]> {
+    let (nvrtc, mut major, mut minor) = (&Installation::get()?.nvrtc, 0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { call!(nvrtc.nvrtcVersion(&mut major, &mut minor)) }.map(|()| [major, minor])
 }
 
-struct Program(nvrtcProgram);
+struct Program(*mut c_void, &'static Functions);
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.1.nvrtcDestroyProgram)(&mut self.0) };
     }
 }
 
 impl Program {
     fn output(
         &self,
-        size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        size: unsafe extern "C" fn(*mut c_void, *mut usize) -> StatusCode,
+        get: unsafe extern "C" fn(*mut c_void, *mut c_char) -> StatusCode,
     ) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: the first call writes how many bytes the second does.
@@ -78,21 +90,21 @@ impl Program {
 
 /// Compiles a source without includes for `sm_{architecture}`. It needs no GPU.
 pub fn compile(name: &str, source: &str, architecture: u32) -> Result<Compiled> {
-    version()?;
+    let nvrtc = &Installation::get()?.nvrtc;
     let c_text = |text: &str| CString::new(text).map_err(|_| Failure(format!("`{name}` has a zero byte: remove it")));
     let options = [&format!("--gpu-architecture=sm_{architecture}"), "--std=c++17", "--ptxas-options=-v"].map(c_text);
     let (options, source, file) = (options.into_iter().collect::<Result<Vec<_>>>()?, c_text(source)?, c_text(name)?);
     let (pointers, mut handle) = (Vec::from_iter(options.iter().map(|option| option.as_ptr())), ptr::null_mut());
     // SAFETY: the strings outlive the calls, and there are no headers.
     let (program, compiled) = unsafe {
-        call!(sys::nvrtcCreateProgram(&mut handle, source.as_ptr(), file.as_ptr(), 0, ptr::null(), ptr::null()))?;
-        (Program(handle), call!(sys::nvrtcCompileProgram(handle, pointers.len() as i32, pointers.as_ptr())))
+        call!(nvrtc.nvrtcCreateProgram(&mut handle, source.as_ptr(), file.as_ptr(), 0, ptr::null(), ptr::null()))?;
+        (Program(handle, nvrtc), call!(nvrtc.nvrtcCompileProgram(handle, pointers.len() as i32, pointers.as_ptr())))
     };
     let as_text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
-    let log = as_text(program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?);
+    let log = as_text(program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?);
     compiled.map_err(|cause| Failure(format!("`{name}` does not compile for sm_{architecture}: {cause}\n{log}")))?;
-    let ptx = as_text(program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?);
-    Ok(Compiled { cubin: program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?, ptx, log })
+    let ptx = as_text(program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)?);
+    Ok(Compiled { cubin: program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?, ptx, log })
 }
 
 impl Compiled {

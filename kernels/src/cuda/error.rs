@@ -59,6 +59,9 @@ macro_rules! call {
     ($library:ident::$function:ident($($argument:expr),* $(,)?)) => {
         $crate::cuda::error::Status::of($library::$function($($argument),*), stringify!($function))
     };
+    ($functions:ident.$function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::error::Status::of(($functions.$function)($($argument),*), stringify!($function))
+    };
 }
 
 /// Returns a failure unless the condition holds.

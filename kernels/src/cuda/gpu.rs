@@ -7,32 +7,29 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::error::{call, require, text};
+use super::memory::Pool;
 use super::sources::Source;
-use super::{Failure, Module, Result, Stream, blas, compile};
+use super::{Installation, Module, Result, Stream};
 
-/// The first driver that has every function in use. The last to arrive was `cuEventElapsedTime_v2`.
-const OLDEST_DRIVER: i32 = 12_080;
 const OLDEST_ARCHITECTURE: u32 = 75;
-const GET_DRIVER: &str = "install a current one from https://www.nvidia.com/drivers";
 
 /// One GPU, with its primary context. It stays open for as long as the process lives.
 pub struct Gpu {
     pub(super) context: Context,
+    pool: Pool,
     /// The make and model.
     pub name: String,
     /// The compute capability, such as 80 for 8.0.
     pub architecture: u32,
     /// The number of multiprocessors.
     pub processors: usize,
-    /// The size of its memory.
-    pub memory: usize,
     /// On which all work is ordered.
     pub stream: Stream,
     /// On which uploads overlap that work.
     pub uploads: Stream,
     /// On which graphs are captured, so that other threads can go on using `stream`.
     pub recording: Stream,
-    /// By their source, and the built-in ones by their name too.
+    /// By their source, and the built-in ones by their name and definitions too.
     modules: Mutex<HashMap<String, &'static Module>>,
 }
 
@@ -56,28 +53,10 @@ impl Context {
 impl Gpu {
     /// How many GPUs the driver shows.
     pub fn count() -> Result<usize> {
-        // SAFETY: this only tries to load the library.
-        let is_present = unsafe { sys::is_culib_present() };
-        require!(is_present, "NVIDIA's driver (libcuda) was not found: {GET_DRIVER}");
-        let (mut version, mut count) = (0, 0);
-        // SAFETY: each call writes one integer.
-        unsafe {
-            let started = call!(sys::cuInit(0));
-            started.map_err(|cause| Failure(format!("NVIDIA's driver does not start: {cause}; try `nvidia-smi`")))?;
-            call!(sys::cuDriverGetVersion(&mut version))?;
-            call!(sys::cuDeviceGetCount(&mut count))?;
-        }
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        require!(version >= OLDEST_DRIVER, "the driver is for CUDA {major}.{minor}, but 12.8 is needed: {GET_DRIVER}");
-        let compiler = compile::version()?;
-        // Within a major version, a driver loads the machine code of any compiler.
-        require!(
-            compiler.0 <= major,
-            "NVRTC is of CUDA {}, but the driver is for CUDA {major}.{minor}: use NVRTC {major}, or {GET_DRIVER}",
-            compiler.0
-        );
-        blas::check_version(major)?;
-        Ok(count as usize)
+        let mut count = 0;
+        Installation::get()?;
+        // SAFETY: it writes one integer.
+        unsafe { call!(sys::cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
     }
 
     /// The GPU with this number.
@@ -94,12 +73,11 @@ impl Gpu {
     }
 
     fn new(ordinal: i32) -> Result<Self> {
-        let (mut device, mut name, mut memory, mut context) = (0, [0; 256], 0, ptr::null_mut());
+        let (mut device, mut name, mut context) = (0, [0; 256], ptr::null_mut());
         // SAFETY: each call writes one value, or fewer bytes than `name` has, whose last stays 0.
         let name = unsafe {
             call!(sys::cuDeviceGet(&mut device, ordinal))?;
             call!(sys::cuDeviceGetName(name.as_mut_ptr(), 255, device))?;
-            call!(sys::cuDeviceTotalMem_v2(&mut memory, device))?;
             text(name.as_ptr())
         };
         let attribute = |attribute| {
@@ -120,7 +98,7 @@ impl Gpu {
             name,
             architecture,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            memory,
+            pool: Pool::of(context, device)?,
             stream: Stream::new(context)?,
             uploads: Stream::new(context)?,
             recording: Stream::new(context)?,
@@ -137,13 +115,29 @@ impl Gpu {
         Ok(self.modules().entry(source.to_owned()).or_insert_with(|| Box::leak(Box::new(module))))
     }
 
-    /// The kernels of a built-in file.
-    pub fn builtin(&self, source: &Source) -> Result<&'static Module> {
-        if let Some(module) = self.modules().get(source.name) {
+    /// The kernels of a built-in file, compiled after some `#define` lines.
+    pub fn builtin(&self, source: &Source, definitions: &str) -> Result<&'static Module> {
+        let key = [source.name, definitions].concat();
+        if let Some(module) = self.modules().get(&key) {
             return Ok(module);
         }
-        self.module(source.name, source.text)
-            .inspect(|module| _ = self.modules().insert(source.name.to_owned(), module))
+        self.module(source.name, &[definitions, source.text].concat())
+            .inspect(|module| _ = self.modules().insert(key, module))
+    }
+
+    /// The bytes that this process could still allocate.
+    pub fn free_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // Memory that has been dropped is free once the stream has come that far.
+        self.stream.synchronize()?;
+        // SAFETY: it writes two sizes.
+        unsafe { call!(sys::cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok(free + self.pool.idle()?)
+    }
+
+    /// Gives the memory that is not in use back to the driver, for other programs.
+    pub fn release_idle_memory(&self) -> Result<()> {
+        self.stream.synchronize().and_then(|()| self.pool.trim())
     }
 
     fn modules(&self) -> MutexGuard<'_, HashMap<String, &'static Module>> {

@@ -52,7 +52,8 @@ pub enum Value<'a> {
 }
 
 impl Value<'_> {
-    fn bytes(&self) -> &[u8] {
+    /// As the kernel gets it.
+    pub fn bytes(&self) -> &[u8] {
         match self {
             Self::Int(value) => bytemuck::bytes_of(value),
             Self::Long(value) => bytemuck::bytes_of(value),
@@ -87,6 +88,11 @@ impl Module {
 }
 
 impl Function {
+    /// Its name in the source.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// Starts it, unless the grid is empty. The number, sizes and kinds of the arguments are checked against its PTX.
     ///
     /// # Safety

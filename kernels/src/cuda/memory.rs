@@ -2,10 +2,54 @@
 
 use std::{ptr, slice};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUmemPool_attribute as PoolAttribute, CUresult};
 
 use super::error::{Status, call};
+use super::gpu::Context;
 use super::{Event, Gpu, Result, Stream};
+
+/// The driver's pool, from which a GPU's allocations come.
+pub(super) struct Pool(sys::CUmemoryPool);
+
+// SAFETY: the driver lets any thread use a pool.
+unsafe impl Send for Pool {}
+// SAFETY: and several at once.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    /// It keeps what is freed. By default it would give that back at each wait, and map it again for the next plan.
+    pub fn of(context: Context, device: sys::CUdevice) -> Result<Self> {
+        let (mut pool, mut kept) = (ptr::null_mut(), u64::MAX);
+        context.enter()?;
+        // SAFETY: the first call writes one handle, and the second reads one `u64`.
+        unsafe {
+            call!(sys::cuDeviceGetDefaultMemPool(&mut pool, device))?;
+            call!(sys::cuMemPoolSetAttribute(
+                pool,
+                PoolAttribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                (&raw mut kept).cast()
+            ))?;
+        }
+        Ok(Self(pool))
+    }
+
+    /// The bytes that it keeps.
+    pub fn idle(&self) -> Result<usize> {
+        let bytes = |attribute| {
+            let mut value = 0u64;
+            // SAFETY: it writes one `u64`.
+            unsafe { call!(sys::cuMemPoolGetAttribute(self.0, attribute, (&raw mut value).cast())) }
+                .map(|()| value as usize)
+        };
+        let reserved = bytes(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        Ok(reserved.saturating_sub(bytes(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?))
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        // SAFETY: the pool is alive, and only memory that nothing uses is released.
+        unsafe { call!(sys::cuMemPoolTrimTo(self.0, 0)) }
+    }
+}
 
 /// An allocation, made and freed in the order of the GPU's main stream. So it may be dropped while work still uses it.
 pub struct Memory {
@@ -59,7 +103,7 @@ impl Memory {
     /// Fills it with zeros, after the work so far.
     pub fn clear(&mut self) -> Result<()> {
         // SAFETY: the range is the allocation.
-        unsafe { self.gpu.stream.clear(self.address, self.len) }
+        unsafe { self.gpu.stream.fill(self.address, self.len, 0) }
     }
 }
 
@@ -80,13 +124,13 @@ impl Stream {
         unsafe { call!(sys::cuMemcpyDtoDAsync_v2(to, from, len, self.enter()?)) }
     }
 
-    /// Starts filling a range with zeros.
+    /// Starts setting each byte of a range.
     ///
     /// # Safety
     /// It must be allocated.
-    pub unsafe fn clear(self, address: u64, len: usize) -> Result<()> {
+    pub unsafe fn fill(self, address: u64, len: usize, byte: u8) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { call!(sys::cuMemsetD8Async(address, 0, len, self.enter()?)) }
+        unsafe { call!(sys::cuMemsetD8Async(address, byte, len, self.enter()?)) }
     }
 
     /// Copies a range to the host, and waits for it.

@@ -5,21 +5,22 @@
 mod blas;
 mod cache;
 mod compile;
-mod dnn;
+pub mod dnn;
 mod error;
 mod gpu;
 mod launch;
+mod library;
 mod memory;
 mod nccl;
 pub mod sources;
 mod stream;
 
-pub use blas::{Blas, Gemm, Matrix, Operands};
+pub use blas::{Activation, Blas, Gemm, Matrix};
 pub use compile::{Compiled, Parameter, compile};
-pub use dnn::{ConvPass, Convolution, Dnn};
 pub use error::{Failure, Result};
 pub use gpu::Gpu;
 pub use launch::{Function, Grid, Module, Value};
+pub use library::{Installation, Library};
 pub use memory::{Memory, Pinned};
 pub use nccl::{Collective, Nccl};
 pub use stream::{Event, Graph, Stream};

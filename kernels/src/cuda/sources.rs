@@ -21,6 +21,7 @@ macro_rules! sources {
                 text: concat!(
                     include_str!("../../cuda/prelude.cuh"),
                     include_str!("../../cuda/common.cuh"),
+                    include_str!("../../cuda/floats.cuh"),
                     $(include_str!(concat!("../../cuda/", $header)),)?
                     "#line 1\n",
                     include_str!(concat!("../../cuda/", $file)),
@@ -35,7 +36,6 @@ macro_rules! sources {
 
 sources! {
     ATTENTION = "attention.cu";
-    CHAIN = "chain.cu" after "functions.cuh";
     CHANNEL_NORM = "channel_norm.cu" after "statistics.cuh";
     CONV = "conv.cu";
     COPY = "copy.cu";
@@ -46,9 +46,12 @@ sources! {
     LAYER_NORM = "layer_norm.cu" after "statistics.cuh";
     LINES = "lines.cu";
     LOSS = "loss.cu";
+    MAP = "map.cu" after "functions.cuh";
     OPTIMIZER = "optimizer.cu";
     POOL = "pool.cu";
+    PRODUCT = "product.cu";
     RANDOM = "random.cu";
     RECURRENT = "recurrent.cu";
+    SORT = "sort.cu";
     SYNC_NORM = "sync_norm.cu";
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::error::{Status, call};
 use super::gpu::Context;
-use super::{Gpu, Result};
+use super::{Gpu, Installation, Result};
 
 /// A queue of work on a GPU, which lives as long as the process.
 #[derive(Clone, Copy)]
@@ -132,10 +132,10 @@ impl Event {
 
     /// The time from an earlier event. Both must be timed and reached.
     pub fn since(&self, start: &Self) -> Result<Duration> {
-        let mut milliseconds = 0.0;
+        let (installation, mut milliseconds) = (Installation::get()?, 0.0);
         self.1.enter()?;
         // SAFETY: both are alive, and it writes one float.
-        unsafe { call!(sys::cuEventElapsedTime_v2(&mut milliseconds, start.0, self.0))? };
+        unsafe { call!(installation.elapsed_time(&mut milliseconds, start.0, self.0))? };
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }

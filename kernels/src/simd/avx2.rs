@@ -14,8 +14,9 @@ pub struct Avx2(());
 #[derive(Clone, Copy)]
 pub struct Floats(__m256);
 
+/// The result of a comparison: true or false for each lane.
 #[derive(Clone, Copy)]
-pub struct Truths(__m256);
+pub struct LaneMask(__m256);
 
 impl Avx2 {
     /// Panics on a processor without the instructions.
@@ -34,7 +35,7 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type Vector = Floats;
-    type Mask = Truths;
+    type Mask = LaneMask;
     type Interleaved = Doubled<Self>;
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
@@ -92,7 +93,7 @@ impl Simd for Avx2 {
         fn look_up(self, table: &[i8; 16], indices: [u8; 16]) -> [u8; 16] {
             bytemuck::cast(_mm_shuffle_epi8(bytemuck::cast(*table), bytemuck::cast(indices)))
         }
-        fn first_lanes(self, count: usize) -> Truths { Truths(_mm256_castsi256_ps(self.low_lanes(count.min(8)))) }
+        fn first_lanes(self, count: usize) -> LaneMask { LaneMask(_mm256_castsi256_ps(self.low_lanes(count.min(8)))) }
 
         fn transpose(self, rows: &mut [Floats; MAX_LANES]) -> () {
             // First the 4×4 squares inside the 128-bit halves, then the halves themselves.
@@ -115,7 +116,7 @@ impl Simd for Avx2 {
 }
 
 operators!(Floats: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
-operators!(Truths: BitAnd bitand _mm256_and_ps, BitOr bitor _mm256_or_ps);
+operators!(LaneMask: BitAnd bitand _mm256_and_ps, BitOr bitor _mm256_or_ps);
 
 impl Neg for Floats {
     type Output = Self;
@@ -126,7 +127,7 @@ impl Neg for Floats {
 }
 
 impl Vector for Floats {
-    type Mask = Truths;
+    type Mask = LaneMask;
     const LANES: usize = 8;
 
     #[inline(always)]
@@ -185,10 +186,10 @@ impl Vector for Floats {
             let fraction = _mm256_and_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(0x007f_ffff)));
             Self(_mm256_or_ps(fraction, _mm256_set1_ps(1.0)))
         }
-        fn less(self, other: Self) -> Truths { Truths(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) }
-        fn less_or_equal(self, other: Self) -> Truths { Truths(_mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)) }
-        fn equal(self, other: Self) -> Truths { Truths(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)) }
-        fn select(mask: Truths, if_true: Self, if_false: Self) -> Self {
+        fn less(self, other: Self) -> LaneMask { LaneMask(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) }
+        fn less_or_equal(self, other: Self) -> LaneMask { LaneMask(_mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)) }
+        fn equal(self, other: Self) -> LaneMask { LaneMask(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)) }
+        fn select(mask: LaneMask, if_true: Self, if_false: Self) -> Self {
             Self(_mm256_blendv_ps(if_false.0, if_true.0, mask.0))
         }
         fn to_bytes(self) -> [u8; MAX_LANES] {
@@ -209,7 +210,7 @@ impl Vector for Floats {
     }
 }
 
-impl Not for Truths {
+impl Not for LaneMask {
     type Output = Self;
 
     methods! {
@@ -217,7 +218,7 @@ impl Not for Truths {
     }
 }
 
-impl Mask for Truths {
+impl Mask for LaneMask {
     const LANES: usize = 8;
 
     methods! {

@@ -14,8 +14,9 @@ pub struct Avx512(());
 #[derive(Clone, Copy)]
 pub struct Floats(__m512);
 
+/// The result of a comparison: true or false for each lane.
 #[derive(Clone, Copy)]
-pub struct Truths(__mmask16);
+pub struct LaneMask(__mmask16);
 
 impl Avx512 {
     /// Panics on a processor without the instructions.
@@ -72,7 +73,7 @@ fn low_bits(count: usize) -> __mmask16 {
 
 impl Simd for Avx512 {
     type Vector = Floats;
-    type Mask = Truths;
+    type Mask = LaneMask;
     type Interleaved = Self;
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
@@ -94,8 +95,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn first_lanes(self, count: usize) -> Truths {
-        Truths(low_bits(count.min(16)))
+    fn first_lanes(self, count: usize) -> LaneMask {
+        LaneMask(low_bits(count.min(16)))
     }
 
     #[inline(always)]
@@ -166,7 +167,7 @@ impl Neg for Floats {
 }
 
 impl Vector for Floats {
-    type Mask = Truths;
+    type Mask = LaneMask;
     const LANES: usize = 16;
 
     #[inline(always)]
@@ -194,10 +195,10 @@ impl Vector for Floats {
         fn scale_by_power_of_two(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn exponent(self) -> Self { Self(_mm512_getexp_ps(self.0)) }
         fn mantissa(self) -> Self { Self(_mm512_getmant_ps::<_MM_MANT_NORM_1_2, _MM_MANT_SIGN_ZERO>(self.0)) }
-        fn less(self, other: Self) -> Truths { Truths(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)) }
-        fn less_or_equal(self, other: Self) -> Truths { Truths(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0)) }
-        fn equal(self, other: Self) -> Truths { Truths(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0)) }
-        fn select(mask: Truths, if_true: Self, if_false: Self) -> Self {
+        fn less(self, other: Self) -> LaneMask { LaneMask(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)) }
+        fn less_or_equal(self, other: Self) -> LaneMask { LaneMask(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0)) }
+        fn equal(self, other: Self) -> LaneMask { LaneMask(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0)) }
+        fn select(mask: LaneMask, if_true: Self, if_false: Self) -> Self {
             Self(_mm512_mask_blend_ps(mask.0, if_false.0, if_true.0))
         }
         fn to_bytes(self) -> [u8; MAX_LANES] { bytemuck::cast(_mm512_cvtepi32_epi8(_mm512_cvttps_epi32(self.0))) }
@@ -206,7 +207,7 @@ impl Vector for Floats {
     }
 }
 
-impl BitAnd for Truths {
+impl BitAnd for LaneMask {
     type Output = Self;
 
     #[inline(always)]
@@ -215,7 +216,7 @@ impl BitAnd for Truths {
     }
 }
 
-impl BitOr for Truths {
+impl BitOr for LaneMask {
     type Output = Self;
 
     #[inline(always)]
@@ -224,7 +225,7 @@ impl BitOr for Truths {
     }
 }
 
-impl Not for Truths {
+impl Not for LaneMask {
     type Output = Self;
 
     #[inline(always)]
@@ -233,7 +234,7 @@ impl Not for Truths {
     }
 }
 
-impl Mask for Truths {
+impl Mask for LaneMask {
     const LANES: usize = 16;
 
     #[inline(always)]

@@ -11,8 +11,9 @@ pub struct Neon(());
 #[derive(Clone, Copy)]
 pub struct Floats(float32x4_t);
 
+/// The result of a comparison: true or false for each lane.
 #[derive(Clone, Copy)]
-pub struct Truths(uint32x4_t);
+pub struct LaneMask(uint32x4_t);
 
 impl Neon {
     #[inline]
@@ -23,7 +24,7 @@ impl Neon {
 
 impl Simd for Neon {
     type Vector = Floats;
-    type Mask = Truths;
+    type Mask = LaneMask;
     type Interleaved = Self;
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
@@ -61,8 +62,8 @@ impl Simd for Neon {
 
     methods! {
         fn splat(self, value: f32) -> Floats { Floats(vdupq_n_f32(value)) }
-        fn first_lanes(self, count: usize) -> Truths {
-            Truths(vcltq_u32(vld1q_u32([0, 1, 2, 3].as_ptr()), vdupq_n_u32(count.min(4) as u32)))
+        fn first_lanes(self, count: usize) -> LaneMask {
+            LaneMask(vcltq_u32(vld1q_u32([0, 1, 2, 3].as_ptr()), vdupq_n_u32(count.min(4) as u32)))
         }
 
         fn transpose(self, rows: &mut [Floats; MAX_LANES]) -> () {
@@ -78,7 +79,7 @@ impl Simd for Neon {
 }
 
 operators!(Floats: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
-operators!(Truths: BitAnd bitand vandq_u32, BitOr bitor vorrq_u32);
+operators!(LaneMask: BitAnd bitand vandq_u32, BitOr bitor vorrq_u32);
 
 impl Neg for Floats {
     type Output = Self;
@@ -89,7 +90,7 @@ impl Neg for Floats {
 }
 
 impl Vector for Floats {
-    type Mask = Truths;
+    type Mask = LaneMask;
     const LANES: usize = 4;
 
     #[inline(always)]
@@ -144,16 +145,16 @@ impl Vector for Floats {
             Self(vcvtq_f32_s32(vsubq_s32(vshrq_n_s32::<23>(vreinterpretq_s32_f32(self.0)), vdupq_n_s32(127))))
         }
         fn mantissa(self) -> Self { Self(vbslq_f32(vdupq_n_u32(0x007f_ffff), self.0, vdupq_n_f32(1.0))) }
-        fn less(self, other: Self) -> Truths { Truths(vcltq_f32(self.0, other.0)) }
-        fn less_or_equal(self, other: Self) -> Truths { Truths(vcleq_f32(self.0, other.0)) }
-        fn equal(self, other: Self) -> Truths { Truths(vceqq_f32(self.0, other.0)) }
-        fn select(mask: Truths, if_true: Self, if_false: Self) -> Self { Self(vbslq_f32(mask.0, if_true.0, if_false.0)) }
+        fn less(self, other: Self) -> LaneMask { LaneMask(vcltq_f32(self.0, other.0)) }
+        fn less_or_equal(self, other: Self) -> LaneMask { LaneMask(vcleq_f32(self.0, other.0)) }
+        fn equal(self, other: Self) -> LaneMask { LaneMask(vceqq_f32(self.0, other.0)) }
+        fn select(mask: LaneMask, if_true: Self, if_false: Self) -> Self { Self(vbslq_f32(mask.0, if_true.0, if_false.0)) }
         fn sum(self) -> f32 { vaddvq_f32(self.0) }
         fn largest(self) -> f32 { vmaxvq_f32(self.0) }
     }
 }
 
-impl Not for Truths {
+impl Not for LaneMask {
     type Output = Self;
 
     methods! {
@@ -161,7 +162,7 @@ impl Not for Truths {
     }
 }
 
-impl Mask for Truths {
+impl Mask for LaneMask {
     const LANES: usize = 4;
 
     methods! {

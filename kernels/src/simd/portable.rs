@@ -11,8 +11,9 @@ pub struct Portable(());
 #[repr(align(16))]
 pub struct Floats([f32; 4]);
 
+/// The result of a comparison: true or false for each lane.
 #[derive(Clone, Copy)]
-pub struct Truths([bool; 4]);
+pub struct LaneMask([bool; 4]);
 
 impl Portable {
     #[inline]
@@ -48,7 +49,7 @@ macro_rules! operators {
 
 impl Simd for Portable {
     type Vector = Floats;
-    type Mask = Truths;
+    type Mask = LaneMask;
     type Interleaved = Self;
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
@@ -85,12 +86,12 @@ impl Simd for Portable {
 
     lanewise! {
         fn splat(self, value: f32) -> Floats { |_| value }
-        fn first_lanes(self, count: usize) -> Truths { |i| i < count }
+        fn first_lanes(self, count: usize) -> LaneMask { |i| i < count }
     }
 }
 
 operators!(Floats: Add add, Sub sub, Mul mul, Div div);
-operators!(Truths: BitAnd bitand, BitOr bitor);
+operators!(LaneMask: BitAnd bitand, BitOr bitor);
 
 impl Neg for Floats {
     type Output = Self;
@@ -113,7 +114,7 @@ fn round(value: f32) -> f32 {
 }
 
 impl Vector for Floats {
-    type Mask = Truths;
+    type Mask = LaneMask;
     const LANES: usize = 4;
 
     #[inline(always)]
@@ -141,10 +142,10 @@ impl Vector for Floats {
         }
         fn exponent(self) -> Floats { |i| ((self.0[i].to_bits() >> 23) as i32 - 127) as f32 }
         fn mantissa(self) -> Floats { |i| f32::from_bits(self.0[i].to_bits() & 0x007f_ffff | 1f32.to_bits()) }
-        fn less(self, other: Self) -> Truths { |i| self.0[i] < other.0[i] }
-        fn less_or_equal(self, other: Self) -> Truths { |i| self.0[i] <= other.0[i] }
-        fn equal(self, other: Self) -> Truths { |i| self.0[i] == other.0[i] }
-        fn select(mask: Truths, if_true: Self, if_false: Self) -> Floats {
+        fn less(self, other: Self) -> LaneMask { |i| self.0[i] < other.0[i] }
+        fn less_or_equal(self, other: Self) -> LaneMask { |i| self.0[i] <= other.0[i] }
+        fn equal(self, other: Self) -> LaneMask { |i| self.0[i] == other.0[i] }
+        fn select(mask: LaneMask, if_true: Self, if_false: Self) -> Floats {
             |i| if mask.0[i] { if_true.0[i] } else { if_false.0[i] }
         }
     }
@@ -160,13 +161,13 @@ impl Vector for Floats {
     }
 }
 
-impl Not for Truths {
+impl Not for LaneMask {
     type Output = Self;
 
-    lanewise! { fn not(self) -> Truths { |i| !self.0[i] } }
+    lanewise! { fn not(self) -> LaneMask { |i| !self.0[i] } }
 }
 
-impl Mask for Truths {
+impl Mask for LaneMask {
     const LANES: usize = 4;
 
     #[inline(always)]

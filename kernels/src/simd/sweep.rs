@@ -179,10 +179,12 @@ macro_rules! sums {
 pub(crate) use sums;
 
 /// How many rows of a matrix to take at a time when walking down its columns. Wide rows are each a stream of their own
-/// to the prefetcher, which follows only so many.
+/// to the prefetcher, which follows only so many. Narrow rows are limited by rounding instead: a column of a band is added
+/// up in one chain of f32, and with [`TERMS`] rows a batch norm's gradient has three times the error that it has with 16.
+/// Moving a band's sums to f64 costs time for each column, so fewer columns can afford it more often.
 #[inline(always)]
 pub fn band_height(width: usize) -> usize {
-    (4096 / width.max(1)).clamp(4, TERMS)
+    (4096 / width.max(1)).min(width).clamp(4, 16)
 }
 
 /// The function behind [`column_sums!`].

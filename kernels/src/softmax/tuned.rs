@@ -56,8 +56,22 @@ pub fn row_cost(len: usize) -> usize {
 #[inline(always)]
 pub fn log_normaliser<S: Simd>(simd: S, x: &[f32]) -> [f32; 2] {
     let max = largest(simd, x);
-    let [sum] = sums!(simd, x.len(), |at| [exp(simd, at.load(x) - simd.splat(max))]);
-    [max, (sum as f32).ln()]
+    let [rest, ones] = sums!(simd, x.len(), |at| power_or_one(simd, at.load(x) - simd.splat(max)));
+    [max, log_of_sum(rest, ones)]
+}
+
+/// `exp(shifted)` where that is below 1, and apart from it the 1 of each largest value. Added to a 1, small powers would be
+/// lost, and with them the loss of a confident prediction.
+#[inline(always)]
+fn power_or_one<S: Simd>(simd: S, shifted: S::Vector) -> [S::Vector; 2] {
+    let zero = simd.splat(0.0);
+    let is_largest = shifted.equal(zero);
+    [S::Vector::select(is_largest, zero, exp(simd, shifted)), S::Vector::select(is_largest, simd.splat(1.0), zero)]
+}
+
+#[inline(always)]
+fn log_of_sum(rest: f64, ones: f64) -> f32 {
+    ((ones - 1.0 + rest) as f32).ln_1p()
 }
 
 #[inline(always)]
@@ -78,7 +92,7 @@ fn forward_line<S: Simd>(simd: S, log: bool, x: &[f32], y: &mut [f32]) {
 
 #[inline(always)]
 fn forward_strip<S: Simd>(simd: S, Softmax { axis, log }: Softmax, strip: Strip, x: Rows<f32>, y: &mut Strips<f32>) {
-    let (mut max, mut totals) = ([f32::NEG_INFINITY; WIDTH], [0.0; WIDTH]);
+    let (mut max, mut totals) = ([f32::NEG_INFINITY; WIDTH], [0.0; 2 * WIDTH]);
     for row in 0..axis.len {
         sweep!(simd, strip.width, |at| {
             let best = at.load(&max).max(at.load(x.row(row)));
@@ -87,13 +101,14 @@ fn forward_strip<S: Simd>(simd: S, Softmax { axis, log }: Softmax, strip: Strip,
     }
     column_sums!(simd, [axis.len, strip.width], &mut totals, |row, at| {
         let shifted = at.load(x.row(row)) - at.load(&max);
-        let power = exp(simd, shifted);
-        at.store(y.row(strip, row), if log { shifted } else { power });
-        [power]
+        let [power, one] = power_or_one(simd, shifted);
+        at.store(y.row(strip, row), if log { shifted } else { power + one });
+        [power, one]
     });
     let mut last = [0.0; WIDTH];
-    for (last, &total) in last.iter_mut().zip(&totals[..strip.width]) {
-        *last = if log { (total as f32).ln() } else { 1.0 / total as f32 };
+    let (rests, ones) = totals.split_at(strip.width);
+    for (last, (&rest, &ones)) in last.iter_mut().zip(rests.iter().zip(ones)) {
+        *last = if log { log_of_sum(rest, ones) } else { 1.0 / (rest + ones) as f32 };
     }
     for row in 0..axis.len {
         let y = y.row(strip, row);

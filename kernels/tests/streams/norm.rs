@@ -159,6 +159,26 @@ fn data_far_from_zero_is_normalised_exactly() {
     }
 }
 
+/// Scaling a batch norm's input changes nothing, so `Σ dx x` is 0 for each channel. All that is left of it is rounding.
+#[test]
+fn the_gradient_of_a_scale_before_a_batch_norm_cancels() {
+    let (rows, channels, trials) = (64, 16, 20);
+    for engine in engines() {
+        let mut squares = 0.0;
+        for trial in 0..trials {
+            let [x, dy] = ["x", "dy"].map(|name| uniform(&format!("{name}{trial}"), rows * channels, 0.0, 1.0));
+            let case = Case { x, dy, weight: vec![], bias: vec![], is_affine: false, store: Store::Overwrite };
+            let dx = &case.batch(engine, BatchNorm { rows, channels, eps: 0.0, ..BATCH })[1];
+            for channel in 0..channels {
+                let terms = dx.iter().zip(&case.x).skip(channel).step_by(channels);
+                squares += terms.map(|(&dx, &x)| f64::from(dx) * f64::from(x)).sum::<f64>().powi(2);
+            }
+        }
+        let error = (squares / (trials * channels) as f64).sqrt();
+        assert!(error < 4e-6, "{engine:?} leaves {error:e}");
+    }
+}
+
 #[test]
 fn nan_passes_the_fused_relu() {
     let [_, mut case, _] = Case::all(4, 1);

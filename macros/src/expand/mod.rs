@@ -138,10 +138,10 @@ fn meaning(context: &Context) -> (TokenStream, TokenStream) {
         let (operator, label) = (&options.operator, format!("this has no `{method}`"));
         let declared = quote! {
             #[diagnostic::on_unimplemented(message = #message, label = #label, note = #note)]
-            pub trait #check { const CALL: #support::Meaning; }
+            pub trait #check { const CALL: #support::RecordFn; }
 
             #[diagnostic::do_not_recommend]
-            impl<O: #root::#implemented> #check for O { const CALL: #support::Meaning = #support::#method::<O>; }
+            impl<O: #root::#implemented> #check for O { const CALL: #support::RecordFn = #support::#method::<O>; }
         };
         (quote_spanned!(span=> .#option(<#operator as #module::#check>::CALL)), declared)
     });

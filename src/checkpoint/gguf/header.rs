@@ -8,7 +8,7 @@ use super::Gguf;
 use crate::Result;
 use crate::error::{bail, ensure};
 
-/// The largest vocabularies, with their merges, take a tenth of these.
+/// Limits on the bytes and the values of a header. The largest vocabularies, with their merges, take a tenth of these.
 const MOST_BYTES: u64 = 1 << 28;
 const MOST_VALUES: u64 = 1 << 24;
 const MOST_AXES: u32 = 8;
@@ -22,11 +22,11 @@ pub(super) struct Header {
 
 pub(super) struct Tensor {
     pub name: String,
-    /// Outermost first, unlike in the file.
+    /// The tensor's sizes, outermost first. The file lists them the other way round.
     pub sizes: Vec<usize>,
-    /// That of its type.
+    /// GGUF's number for the tensor's type.
     pub number: u32,
-    /// From the start of the values.
+    /// Where its bytes start, counted from the start of the file's values.
     pub offset: u64,
 }
 
@@ -111,7 +111,7 @@ impl<R: Read> Parser<R> {
         Ok(count)
     }
 
-    /// Some vocabularies have tokens that are parts of characters.
+    /// Reads a string. It need not be valid UTF-8, since some vocabularies have tokens that are parts of characters.
     fn text(&mut self) -> Result<String> {
         let length = self.u64()?;
         self.expect(length)?;

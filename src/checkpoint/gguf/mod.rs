@@ -77,9 +77,9 @@ pub(super) fn layout(number: u32, sizes: &[usize]) -> Result<(StoredType, Option
 pub(super) struct Gguf {
     pub path: PathBuf,
     bytes: Bytes,
-    /// An object, with the file's keys.
+    /// The file's metadata, as a JSON object.
     metadata: Json,
-    /// Each with its place in the file, if its type is one that is read.
+    /// The tensors by name. Each has its place in the file, if this library can read its type.
     tensors: BTreeMap<String, (Description, Option<Range<u64>>)>,
 }
 

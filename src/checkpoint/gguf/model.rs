@@ -66,7 +66,8 @@ pub(crate) fn open_model(path: &Path) -> Result<(Json, WeightFile)> {
         }
         let model = Model { metadata: &metadata, kind, file: &file };
         let config = model.config(divisors)?;
-        // llama.cpp turns neighbouring features of a Llama's heads together, and so has their rows in another order.
+        // llama.cpp's rotary embedding pairs neighbouring features of a Llama's heads, so it stores their rows in
+        // another order.
         for (layer, key) in [(".attn_q.", "num_attention_heads"), (".attn_k.", "num_key_value_heads")]
             .into_iter()
             .filter(|_| kind == "llama")

@@ -15,6 +15,7 @@ pub(super) struct Opening {
     pub closing: Closing,
 }
 
+/// Where the quote that opens a cell is closed.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Closing {
     /// The cell ends with a quote, which stands before this position.

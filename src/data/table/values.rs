@@ -18,9 +18,9 @@ pub(super) fn table(mut cells: Cells, options: &TableReader) -> Result<Table> {
     let (ignored, declared) = (numbers(&options.ignored)?, numbers(&options.categories)?);
     cells.columns.retain(|column| !ignored.contains(&column.number));
 
-    let surveys = Vec::from_iter(cells.columns.iter().map(Survey::of));
+    let surveys = Vec::from_iter(cells.columns.iter().map(ColumnSummary::of));
     let is_numeric =
-        |(column, survey): &(&TextColumn, &Survey)| survey.has_numbers && !declared.contains(&column.number);
+        |(column, survey): &(&TextColumn, &ColumnSummary)| survey.has_numbers && !declared.contains(&column.number);
     let mut marks = cells.columns.iter().zip(&surveys).filter(is_numeric).filter_map(|(_, survey)| survey.decimal);
     let shared = marks.next().filter(|&first| marks.all(|mark| mark == first));
     let is_saved_alike = options.training.as_ref().is_some_and(|known| known.delimiter == cells.delimiter);
@@ -66,14 +66,14 @@ pub(in crate::data) fn plainly_spelled(category: &str) -> String {
 }
 
 /// What a column says about itself.
-struct Survey {
+struct ColumnSummary {
     /// It is a column of numbers, in which anything else is a mistake.
     has_numbers: bool,
     /// The mark that most of its numbers prove.
     decimal: Option<Decimal>,
 }
 
-impl Survey {
+impl ColumnSummary {
     fn of(column: &TextColumn) -> Self {
         let (mut numbers, mut words, mut units) = (Vec::new(), Vec::new(), HashSet::new());
         let (mut points, mut commas) = (0, 0);

@@ -19,6 +19,7 @@ pub(super) enum Network {
     ResNet(ResNet),
 }
 
+/// An architecture, with the names that its files use.
 #[derive(Clone, Debug)]
 pub(super) struct Family {
     pub network: Network,

@@ -3,7 +3,7 @@
 use slotgrad_kernels::norm;
 
 use crate::Result;
-use crate::ops::gpu::*;
+use crate::ops::gpu::cuda::*;
 
 #[derive(Clone, Copy)]
 pub struct Channels {
@@ -37,7 +37,7 @@ impl Channels {
     }
 
     fn columns(self, cuda: &Raw) -> Grid {
-        cuda.columns(self.samples, self.rows, self.channels)
+        cuda.columns(self.samples, self.rows, self.channels.div_ceil(8))
     }
 
     /// Of the kernels' `sums` and `means`.
@@ -46,50 +46,52 @@ impl Channels {
     }
 
     /// The kernels' `Norm`, a grid with a line for each set of statistics, and the address of the `sums`.
-    fn prepare(self, cuda: &Raw, tensors: [u64; 3]) -> Result<([u64; 10], Grid, u64)> {
+    fn prepare(self, cuda: &Raw, [weight, stash]: [u64; 2]) -> Result<([u64; 9], Grid, u64)> {
         let (Self { samples, rows, channels, group, .. }, parts) = (self, self.columns(cuda).count(1));
         let sizes = words([samples, rows, channels, group, parts, self.is_training.into(), self.has_relu.into()]);
         let sums = cuda.temporary(Temporary::Kernel, self.bytes(cuda).iter().sum())?;
-        Ok((joined(tensors.into_iter().chain(sizes)), Grid::lines(samples * channels / group, group * parts), sums))
-    }
-
-    fn elements(self, cuda: &Raw) -> Grid {
-        cuda.quads(self.samples * self.rows * self.channels)
+        Ok((
+            joined([weight, stash].into_iter().chain(sizes)),
+            Grid::lines(samples * channels / group, group * parts),
+            sums,
+        ))
     }
 
     pub fn forward(
         self,
         cuda: &Raw,
-        [x, weight, bias, residual]: [u64; 4],
-        [y, stash]: [u64; 2],
+        [x, residual]: [Elements; 2],
+        [weight, bias, stash]: [u64; 3],
+        y: Out,
         [mean, variance]: [u64; 2],
     ) -> Result<()> {
-        let (norm, sets, sums) = self.prepare(cuda, [x, weight, stash])?;
+        let ((norm, sets, sums), grid, width) =
+            (self.prepare(cuda, [weight, stash])?, self.columns(cuda), [self.channels]);
         if self.is_training {
-            launch!(cuda, CHANNEL_NORM.channel_sums, self.columns(cuda); norm, 0u64, 0u64, sums)?;
+            launch!(cuda, CHANNEL_NORM.channel_sums, grid, packed [x] width; norm, x, sums)?;
         }
         launch!(cuda, CHANNEL_NORM.channel_statistics, sets; norm, sums, self.eps, bias, self.momentum, mean, variance)?;
-        launch!(cuda, CHANNEL_NORM.channel_norm, self.elements(cuda); norm, residual, y)
+        launch!(cuda, CHANNEL_NORM.channel_norm, grid, packed [x, residual, y] width; norm, x, residual, y)
     }
 
+    /// `y` is there if a residual was added before a ReLU.
     pub fn backward(
         self,
         cuda: &Raw,
-        [x, weight, stash, dy]: [u64; 4],
-        [dx, dweight, dbias]: [Out; 3],
-        y: u64,
-        dresidual: Out,
+        [x, y, dy]: [Elements; 3],
+        saved: [u64; 2],
+        [dx, dweight, dbias, dresidual]: [Out; 4],
     ) -> Result<()> {
-        let (norm, sets, sums) = self.prepare(cuda, [x, weight, stash])?;
+        let ((norm, sets, sums), grid, width) = (self.prepare(cuda, saved)?, self.columns(cuda), [self.channels]);
         let means = sums + self.bytes(cuda)[0] as u64;
-        launch!(cuda, CHANNEL_NORM.channel_sums, self.columns(cuda); norm, y, dy, sums)?;
+        launch!(cuda, CHANNEL_NORM.channel_gradient_sums, grid, packed [x, y, dy] width; norm, x, y, dy, sums)?;
         if dweight.is_wanted() || dbias.is_wanted() {
-            let grid = Grid::lines(self.channels, self.samples * self.columns(cuda).count(1));
-            launch!(cuda, CHANNEL_NORM.channel_parameters, grid; norm, sums, dweight, dbias)?;
+            let lines = Grid::lines(self.channels, self.samples * grid.count(1));
+            launch!(cuda, CHANNEL_NORM.channel_parameters, lines; norm, sums, dweight, dbias)?;
         }
         if dx.is_wanted() || dresidual.is_wanted() {
             launch!(cuda, CHANNEL_NORM.channel_means, sets; norm, sums, means)?;
-            launch!(cuda, CHANNEL_NORM.channel_norm_backward, self.elements(cuda); norm, y, dy, means, dx, dresidual)?;
+            launch!(cuda, CHANNEL_NORM.channel_norm_backward, grid, packed [x, y, dy, dx, dresidual] width; norm, x, y, dy, means, dx, dresidual)?;
         }
         Ok(())
     }

@@ -38,7 +38,8 @@ impl Default for BatchNorm {
 macro_rules! batch_norm_task {
     (
         $operator:ident $name:literal $($meaning:ident)?, $visibility:vis $call:ident $kernel:ident, |$op:ident| $parts:expr,
-        [$($residual:ident($($residual_flags:tt)*))?] y($($y_flags:tt)*), |$t:ident| $extras:expr
+        [$($residual:ident($($residual_flags:tt)*))?] y($($y_flags:tt)*)
+        $(, backward reads $saved:ident and writes $rectified:ident)?
     ) => {
         #[operator($operator, name = $name, kernel = $kernel, rules, $($meaning)?)]
         $visibility struct $call<S: Shape, C: Axis, E: Float> {
@@ -67,12 +68,12 @@ macro_rules! batch_norm_task {
 
         impl $kernel {
             /// Asks for all that each device needs, and gives the scratch back.
-            fn arranged<'a>($op: &$operator, s: Setup<'a, Self>) -> Result<(slotgrad_kernels::norm::BatchNorm, &'a mut HiddenSetup)> {
+            fn arranged<'a>($op: &$operator, s: Setup<'a, Self>) -> Result<(slotgrad_kernels::norm::BatchNorm, [&'a mut HiddenSetup; 2])> {
                 let ((op, relu), residual): ((BatchNorm, bool), _) = ($parts, None$(.or(s.$residual))?);
                 let norm = op.kernel(s.x.sizes(), s.mode, residual.is_some(), relu)?;
                 $crate::ops::channel_norm::channels_last(op.axis, [s.x, s.y].into_iter().chain(residual));
                 s.statistics.resize(norm.stash_len());
-                Ok((norm, s.scratch))
+                Ok((norm, [s.statistics, s.scratch]))
             }
         }
 
@@ -85,7 +86,7 @@ macro_rules! batch_norm_task {
             }
 
             fn init(op: &$operator, s: Setup<Self>, cpu: &Cpu) -> Result<Self> {
-                let (norm, scratch) = Self::arranged(op, s)?;
+                let (norm, [_, scratch]) = Self::arranged(op, s)?;
                 scratch.resize_each(norm.forward_scratch(cpu.engine()), norm.backward_scratch(cpu.engine()));
                 Ok(Self(norm))
             }
@@ -99,27 +100,47 @@ macro_rules! batch_norm_task {
         }
 
         impl BackwardKernel for $kernel {
-            fn backward(&mut self, mut $t: Backward<Self>, cpu: &Cpu) -> Result<()> {
-                let (y, dresidual) = $extras;
-                self.0.backward(cpu.engine(), $crate::ops::layer_norm::backward_buffers!($t, bias), y, dresidual);
+            fn backward(&mut self, mut t: Backward<Self>, cpu: &Cpu) -> Result<()> {
+                let (y, dresidual) = (None$(.or(Some(t.$saved.read())))?, None$(.or(t.$rectified.grad_target()))?);
+                self.0.backward(cpu.engine(), $crate::ops::layer_norm::backward_buffers!(t, bias), y, dresidual);
                 Ok(())
             }
         }
 
         cuda_kernel!([$operator] {
             init(op, s, cuda) -> $crate::ops::channel_norm::cuda::Channels {
+                as_stored([s.x, s.y]);
+                $(let mut s = s;
+                s.$residual.iter_mut().for_each(|own| own.take_as_stored());)?
                 $crate::ops::channel_norm::cuda::Channels::of_batch(cuda, $kernel::arranged(op, s)?.0)
             }
             forward(this, t, cuda) {
-                let read = [t.x.read().at(), t.weight.read().at(), t.bias.read().at(), 0 $(+ t.$residual.read().at())?];
-                let running = [t.running_mean.write().at(), t.running_variance.write().at()];
-                this.forward(cuda, read, [t.y.overwrite().at(), t.statistics.overwrite().at()], running)
+                let tensors = [t.x.floats(), Elements::default()$(.or(t.$residual.floats()))?];
+                let parameters = [t.weight.read().at(), t.bias.read().at(), t.statistics.overwrite().at()];
+                this.forward(cuda, tensors, parameters, t.y.out(), [t.running_mean.write().at(), t.running_variance.write().at()])
             }
-            backward(this, $t, cuda) {
-                let saved = [$t.x.read().at(), $t.weight.read().at(), $t.statistics.read().at(), $t.y.grad().at()];
-                let (y, dresidual): (Option<Slice<f32>>, _) = $extras;
-                let targets = [$t.x.grad_target(), $t.weight.grad_target(), $t.bias.grad_target(), dresidual].map(Out::from);
-                this.backward(cuda, saved, [targets[0], targets[1], targets[2]], y.at(), targets[3])
+            backward(this, t, cuda) {
+                let tensors = [t.x.floats(), Elements::default()$(.or(t.$saved.floats()))?, t.y.grad_floats()];
+                let targets = [t.x.grad_out(), t.weight.grad_out(), t.bias.grad_out(), None$(.or(Some(t.$rectified.grad_out())))?.unwrap_or_default()];
+                this.backward(cuda, tensors, [t.weight.read().at(), t.statistics.read().at()], targets)
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(op, s, _) -> Channels {
+                let (norm, [stash, scratch]) = $kernel::arranged(op, s)?;
+                stash.resize(4 * norm.channels);
+                scratch.resize_each(0, 2 * norm.channels);
+                Channels(norm)
+            }
+            forward(this, t, wgpu) {
+                let read = [t.x.values(), t.weight.values(), t.bias.values(), Bound::NONE$(.or(t.$residual.values()))?];
+                this.forward(wgpu, read, [t.y.out(), t.statistics.out(), t.running_mean.out(), t.running_variance.out()])
+            }
+            backward(this, t, wgpu) {
+                let read = [t.x.values(), t.weight.values(), t.statistics.values(), Bound::NONE$(.or(t.$saved.values()))?, t.y.seeds()];
+                let targets = [t.x.grad_out(), t.weight.grad_out(), t.bias.grad_out(), Bound::NONE$(.or(t.$rectified.grad_out()))?];
+                this.backward(wgpu, read, targets, t.scratch.out())
             }
         });
     };
@@ -127,7 +148,7 @@ macro_rules! batch_norm_task {
 
 pub(super) use batch_norm_task;
 
-batch_norm_task!(BatchNorm "batch_norm" defined, pub BatchNormCall BatchNormKernel, |op| (*op, false), [] y(normalised), |t| (None, None));
+batch_norm_task!(BatchNorm "batch_norm" defined, pub BatchNormCall BatchNormKernel, |op| (*op, false), [] y(normalised));
 
 pub(super) const NO_VARIANCE: &str = "one value for each channel has no variance: train on larger batches";
 
@@ -345,18 +366,18 @@ impl BackwardKernel for GroupNormKernel {
 cuda_kernel!([GroupNorm] {
     init(op, s, cuda) -> cuda::Channels {
         let norm = op.kernel(s.x.sizes());
+        as_stored([s.x, s.y]);
         channels_last(op.axis, [s.x, s.y]);
         s.statistics.resize(norm.stash_len());
         cuda::Channels::of_groups(cuda, norm)
     }
     forward(this, t, cuda) {
-        let read = [t.x.read().at(), t.weight.read().at(), t.bias.read().at(), 0];
-        this.forward(cuda, read, [t.y.overwrite().at(), t.statistics.overwrite().at()], [0, 0])
+        let parameters = [t.weight.read().at(), t.bias.read().at(), t.statistics.overwrite().at()];
+        this.forward(cuda, [t.x.floats(), Elements::default()], parameters, t.y.out(), [0, 0])
     }
     backward(this, t, cuda) {
-        let saved = [t.x.read().at(), t.weight.read().at(), t.statistics.read().at(), t.y.grad().at()];
-        let targets = [t.x.grad_target(), t.weight.grad_target(), t.bias.grad_target()].map(Out::from);
-        this.backward(cuda, saved, targets, 0, Out::default())
+        let targets = [t.x.grad_out(), t.weight.grad_out(), t.bias.grad_out(), Out::default()];
+        this.backward(cuda, [t.x.floats(), Elements::default(), t.y.grad_floats()], [t.weight.read().at(), t.statistics.read().at()], targets)
     }
 });
 
@@ -460,5 +481,18 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
         let [weight, bias] = norm.parameters(self.erase(), &[axis]);
         let operator = GroupNorm { axis, groups, eps: norm.eps.unwrap_or(GroupNorm::default().eps) };
         operator.call(self.graph()).x(self).maybe_weight(weight).maybe_bias(bias).finish()
+    }
+
+    /// Normalises each channel of each sample by itself: a [`group_norm`](Self::group_norm) with a group for each channel.
+    /// It has a weight and a bias unless a [`Norm`] says otherwise, where PyTorch's layer has none.
+    #[doc = listing!(Batch Channel Time; "let x = g.constant((Batch.of(1), Channel.of(2), Time.of(2)), &[1f32, 3., 30., 10.]);"
+        "let y = x.instance_norm(\"norm\", Channel);" => "[-1., 1., 1., -1.]")]
+    #[track_caller]
+    pub fn instance_norm<A: Axis, Place>(self, name: impl AsRef<str>, channels: impl Into<Norm<A>>) -> Self
+    where
+        S: Has<A, Place> + Unambiguous<A>,
+        E: Float,
+    {
+        self.group_norm(name, channels, self.sizes().get(position::<S, A, Place>()).copied().unwrap_or(1))
     }
 }

@@ -1,7 +1,6 @@
 //! The cross-entropy as models call it, with its options.
 
 use super::{CrossEntropy, SoftCrossEntropy};
-use crate::Integer;
 use crate::ops::Reduction;
 use crate::ops::rows::Others;
 use crate::ops::support::*;
@@ -10,9 +9,9 @@ use crate::ops::support::*;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Classes<'g, A: Axis> {
-    ignored: Option<i64>,
-    smoothing: f32,
-    weights: Option<Tensor<'g, (A,)>>,
+    pub(super) ignored: Option<i64>,
+    pub(super) smoothing: f32,
+    pub(super) weights: Option<Tensor<'g, (A,)>>,
 }
 
 impl<'g, A: Axis> Classes<'g, A> {

@@ -1,6 +1,11 @@
 //! The cross-entropy of logits against class labels, or against probabilities.
 
+#[cfg(feature = "cuda")]
+pub(super) mod cuda;
+pub(crate) mod likelihood;
 mod methods;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 pub use methods::{Classes, Labels};
 use slotgrad_kernels::loss::{self, Classification, Truth};
@@ -251,90 +256,4 @@ impl BackwardKernel for SoftKernel {
         done.expect("only labels can be out of range");
         Ok(())
     }
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::ops::gpu::*;
-
-    struct Classification {
-        rows: usize,
-        classes: usize,
-        ignored: Option<i64>,
-        smoothing: f32,
-        reduction: Reduction,
-    }
-
-    impl Classification {
-        fn new(logits: &SlotSetup, ignored: Option<i64>, smoothing: f32, reduction: Reduction) -> Self {
-            let (rows, classes) = rows_and_width(logits.sizes());
-            Self { rows, classes, ignored, smoothing, reduction }
-        }
-
-        /// A kernels' `Row` for each, and one for the denominator.
-        fn stash_len(&self) -> usize {
-            4 * (self.rows + 1)
-        }
-
-        /// From the logits, the probabilities, the classes' weights and the labels.
-        fn packed(&self, tensors: [u64; 4]) -> [u64; 10] {
-            let ignored = [self.ignored.is_some().into(), self.ignored.unwrap_or(0) as u64];
-            let rest = [self.reduction.code().into(), floats(self.smoothing, 0.0)];
-            joined(tensors.into_iter().chain(words([self.rows, self.classes])).chain(ignored).chain(rest))
-        }
-
-        fn forward(&self, cuda: &Raw, tensors: [u64; 4], [stash, loss, denominator]: [u64; 3]) -> Result<()> {
-            launch!(cuda, LOSS.cross_entropy, Grid::lines(self.rows, self.classes); self.packed(tensors), stash, loss)?;
-            launch!(cuda, LOSS.cross_entropy_total, Grid::blocks(1); self.packed(tensors), stash, loss, denominator)
-        }
-
-        fn backward(
-            &self,
-            cuda: &Raw,
-            tensors: [u64; 4],
-            [stash, dloss]: [u64; 2],
-            [dlogits, dtruth]: [Out; 2],
-        ) -> Result<()> {
-            let grid = Grid::lines(self.rows, self.classes);
-            launch!(cuda, LOSS.cross_entropy_backward, grid; self.packed(tensors), stash, dloss, dlogits, dtruth)
-        }
-    }
-
-    cuda_kernel!([CrossEntropy] {
-        init(op, s, _) -> Classification {
-            let own = Classification::new(s.logits, op.ignored, op.smoothing, op.reduction);
-            s.log_sums.resize(own.stash_len());
-            own
-        }
-        forward(this, t, cuda) {
-            t.class_weights.read().into_iter().try_for_each(|weights| Domain::ClassWeight.watch(cuda, weights))?;
-            Index::Label.watch(cuda, t.labels.read(), this.classes, this.ignored)?;
-            let tensors = [t.logits.read().at(), 0, t.class_weights.read().at(), t.labels.read().at()];
-            this.forward(cuda, tensors, [t.log_sums.overwrite().at(), t.loss.overwrite().at(), t.denominator.overwrite().at()])
-        }
-        backward(this, t, cuda) {
-            let tensors = [t.logits.read().at(), 0, t.class_weights.read().at(), t.labels.read().at()];
-            this.backward(cuda, tensors, [t.log_sums.read().at(), t.loss.grad().at()], [t.logits.grad_target().into(), Out::default()])
-        }
-    });
-
-    cuda_kernel!([SoftCrossEntropy] {
-        init(op, s, _) -> Classification {
-            let own = Classification::new(s.logits, None, op.smoothing, op.reduction);
-            s.log_sums.resize(own.stash_len());
-            own
-        }
-        forward(this, t, cuda) {
-            t.class_weights.read().into_iter().try_for_each(|weights| Domain::ClassWeight.watch(cuda, weights))?;
-            Domain::Target.watch(cuda, t.probabilities.read())?;
-            let tensors = [t.logits.read().at(), t.probabilities.read().at(), t.class_weights.read().at(), 0];
-            this.forward(cuda, tensors, [t.log_sums.overwrite().at(), t.loss.overwrite().at(), t.denominator.overwrite().at()])
-        }
-        backward(this, t, cuda) {
-            let tensors = [t.logits.read().at(), t.probabilities.read().at(), t.class_weights.read().at(), 0];
-            let targets = [t.logits.grad_target().into(), t.probabilities.grad_target().into()];
-            this.backward(cuda, tensors, [t.log_sums.read().at(), t.loss.grad().at()], targets)
-        }
-    });
 }

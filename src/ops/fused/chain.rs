@@ -19,7 +19,7 @@ const PIECE: usize = 32 * BLOCK;
 
 /// One operator, applied to the result so far, which starts as the first input.
 #[derive(Clone, Copy, Debug)]
-enum Step {
+pub(in crate::ops) enum Step {
     Unary(Unary),
     /// With this input, or with itself if there is none. The result so far is the operand `side`.
     Binary {
@@ -233,60 +233,28 @@ impl Chain {
     }
 }
 
-#[cfg(feature = "cuda")]
-mod cuda {
-    use slotgrad_kernels::cuda::sources::CHAIN;
-
-    use super::*;
-    use crate::cuda::Function;
-    use crate::ops::gpu::*;
-    use crate::ops::unary::cuda::{coded, packed};
-
-    /// A chain's two kernels, compiled for its steps.
-    struct Generated {
-        functions: [Function; 2],
-        constants: [u64; 8],
-        count: usize,
+cuda_kernel!([Chain] {
+    init(op, s, _) -> Map {
+        let map = Map::new(&op.steps, s.y.count());
+        s.inputs.iter_mut().chain([&mut *s.y]).for_each(SlotSetup::take_as_stored);
+        share_order(s.inputs.iter_mut().chain([s.y]));
+        map
     }
-
-    impl Generated {
-        fn new(cuda: &Raw, steps: &[Step], count: usize) -> Result<Self> {
-            let text = |step: &Step| match *step {
-                Step::Unary(function) => format!("{{false, {}, -1, true}}", coded(function).0),
-                Step::Binary { function, other, side } => {
-                    format!(
-                        "{{true, {}, {}, {}}}",
-                        function as u32,
-                        other.map_or(-1, |other| other as i32),
-                        side == Operand::Left
-                    )
-                }
-            };
-            let source =
-                format!("#define STEPS {{{}}}\n{}", Vec::from_iter(steps.iter().map(text)).join(", "), CHAIN.text);
-            let constants =
-                steps.iter().map(|step| if let Step::Unary(function) = step { packed(*function)[1] } else { 0 });
-            let functions =
-                [cuda.load(CHAIN.name, &source, "chain")?, cuda.load(CHAIN.name, &source, "chain_backward")?];
-            Ok(Self { functions, constants: joined(constants), count })
-        }
+    forward(map, t, cuda) { map.forward(cuda, &Vec::from_iter(t.inputs.map(|input| input.floats())), t.y.out()) }
+    backward(map, t, cuda) {
+        let (inputs, targets): (Vec<_>, Vec<_>) = t.inputs.map(|mut input| (input.floats(), input.grad_out())).unzip();
+        map.backward(cuda, &inputs, t.y.grad_floats(), &targets)
     }
+});
 
-    cuda_kernel!([Chain] {
-        init(op, s, cuda) -> Generated {
-            let count = s.y.count();
-            share_order(s.inputs.iter_mut().chain([s.y]));
-            Generated::new(cuda, &op.steps, count)?
-        }
-        forward(Generated { functions, constants, count }, t, cuda) {
-            let (inputs, y) = (joined::<4>(t.inputs.map(|input| input.read().at())), t.y.overwrite());
-            cuda.launch(functions[0], cuda.quads(*count), &[&inputs, constants, &y, count])
-        }
-        backward(Generated { functions, constants, count }, t, cuda) {
-            let (inputs, dy) = (joined::<4>(t.inputs.iter_mut().map(|input| input.read().at())), t.y.grad());
-            let targets = t.inputs.map(|mut input| Out::from(input.grad_target()));
-            let targets = joined::<8>(targets.flat_map(|target| [target.address, target.adds.into()]));
-            cuda.launch(functions[1], cuda.quads(*count), &[&inputs, constants, &dy, &targets, count])
-        }
-    });
-}
+wgpu_kernel!([Chain] {
+    init(op, s, _) -> Map {
+        share_order(s.inputs.iter_mut().chain([s.y]));
+        Map::new(&op.steps)
+    }
+    forward(map, t, wgpu) { map.forward(wgpu, &Vec::from_iter(t.inputs.map(|input| input.values())), t.y.out()) }
+    backward(map, t, wgpu) {
+        let (inputs, targets): (Vec<_>, Vec<_>) = t.inputs.map(|mut input| (input.values(), input.grad_out())).unzip();
+        map.backward(wgpu, &inputs, t.y.seeds(), &targets)
+    }
+});

@@ -5,7 +5,7 @@
 //! They have no definition, so a graph that asks for gradients stays unfused. That is faster, since a second derivative would
 //! compute a definition's forward pass again. What they mean is the operators that they replace.
 
-mod chain;
+pub(super) mod chain;
 pub(super) mod folded_norm;
 mod gate;
 pub(super) mod head;

@@ -30,7 +30,7 @@ struct NormTail {
 
 batch_norm_task! {
     NormTail "fused_batch_norm", NormTailCall NormTailKernel, |op| (op.norm, op.relu), [residual(passes_grad)]
-    y(), |t| (None, None)
+    y()
 }
 
 /// `relu(norm(x) + residual)`
@@ -39,7 +39,7 @@ struct NormAddRelu(BatchNorm);
 
 batch_norm_task! {
     NormAddRelu "fused_batch_norm_add_relu", NormAddReluCall NormAddReluKernel, |op| (op.0, true), [residual()]
-    y(saved), |t| (Some(t.y.read()), t.residual.grad_target())
+    y(saved), backward reads y and writes residual
 }
 
 impl Rules for NormTail {

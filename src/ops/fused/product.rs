@@ -317,58 +317,90 @@ impl BackwardKernel for ActivationKernel {
     }
 }
 
+cuda_kernel!([ProductAdd] {
+    init(op, s, cuda) -> Layer { Layer::new(cuda, op.conv, None, operands!(init s, Some(s.residual), Some(s.scratch))) }
+    forward(this, t, cuda) { this.forward(cuda, operands!(t, t.residual.floats()), t.y.out(), t.scratch.overwrite().at()) }
+    backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad_floats(), t.scratch.overwrite().at()) }
+    flops(this) { this.flops }
+});
+
+wgpu_kernel!([ProductAdd] {
+    init(op, s, wgpu) -> Layer { Layer::new(wgpu, op.conv, None, [s.x, s.weight], [s.y, s.residual])? }
+    forward(this, t, wgpu) { this.forward(wgpu, [t.x.values(), t.weight.values(), t.bias.values(), t.residual.values()], t.y.out()) }
+    backward(this, t, wgpu) { layer_backward!(this, t, wgpu, t.y.seeds()) }
+    flops(this) { this.flops }
+});
+
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
     use crate::ops::pool::cuda::Sampling;
-    use crate::ops::product::cuda::{Layer, backward, read};
-    use crate::ops::unary::cuda::packed;
-
-    cuda_kernel!([ProductAdd] {
-        init(op, s, cuda) -> Layer {
-            let needs_grad = [s.x.needs_grad(), s.weight.needs_grad()];
-            Layer::new(cuda, op.conv, [s.x, s.weight], [s.residual, s.y])?.size(s.scratch, needs_grad)
-        }
-        forward(this, t, cuda) {
-            this.forward(cuda, read!(t, t.residual.read().at()), None, t.y.overwrite().at(), t.scratch.overwrite().at())
-        }
-        backward(this, t, cuda) { backward!(this, t, cuda, t.y.grad().at(), t.scratch.overwrite().at()) }
-        flops(this) { this.flops }
-    });
 
     cuda_kernel!([ProductActivation] {
-        init(op, s, cuda) -> (Layer, Unary, Option<Sampling>) {
+        init(op, s, cuda) -> (Layer, Map, Option<Sampling>) {
             let pool = match (op.pool, Product::new(op.conv, s.x.sizes(), s.weight.sizes())) {
                 (Some(pool), Product::Conv(Conv { batch, height, width, out_channels, .. })) => {
                     Some(Sampling::of_max(pool, &[batch, out_channels, height.output, width.output], s.y.sizes()))
                 }
                 _ => None,
             };
+            let layer = Layer::new(cuda, op.conv, Some(op.function), operands!(init s, s.residual, Some(s.scratch)));
+            let room = |bytes: usize| bytes.div_ceil(size_of::<f32>());
+            let (unpooled, gradient) = (pool.as_ref().map_or(0, Sampling::inputs), layer.gradient_type());
             s.winners.resize(pool.as_ref().map_or(Ok(0), Sampling::stash_len)?);
-            s.unpooled.resize(pool.as_ref().map_or(0, Sampling::inputs));
-            s.passed.resize_each(0, s.y.count());
-            let needs_grad = [s.x.needs_grad(), s.weight.needs_grad()];
-            let layer = Layer::new(cuda, op.conv, [s.x, s.weight], [s.y].into_iter().chain(s.residual))?;
-            (layer.size(s.scratch, needs_grad), op.function, pool)
+            s.unpooled.resize_each(room(s.y.element().bytes_of(unpooled)), room(gradient.bytes_of(unpooled)));
+            s.passed.resize_each(0, room(gradient.bytes_of(s.y.count())));
+            (layer, Map::unary(op.function, s.y.count()), pool)
         }
-        forward((layer, function, pool), t, cuda) {
-            let (y, unpooled) = (t.y.overwrite().at(), t.unpooled.overwrite().at());
-            let product = if pool.is_some() { unpooled } else { y };
-            layer.forward(cuda, read!(t, t.residual.read().at()), Some(*function), product, t.scratch.overwrite().at())?;
-            pool.iter().try_for_each(|pool| pool.forward(cuda, unpooled, y, t.winners.overwrite().at()))
+        forward((layer, _, pool), t, cuda) {
+            let y = t.y.out();
+            let product = if pool.is_some() { Out::overwrite(Elements { address: t.unpooled.overwrite().at(), ..y.values }) } else { y };
+            layer.forward(cuda, operands!(t, t.residual.floats()), product, t.scratch.overwrite().at())?;
+            pool.iter().try_for_each(|pool| pool.forward(cuda, product.values, y, t.winners.overwrite().at()))
         }
         backward((layer, function, pool), t, cuda) {
-            let (count, mut passed) = (t.y.grad().count(), t.passed.overwrite().at());
-            launch!(
-                cuda, ELEMENTWISE.unary_backward, cuda.quads(count);
-                packed(*function), t.y.read(), t.y.grad(), Out::overwrite(passed), t.residual.grad_target(), count
-            )?;
-            if let Some(pool) = pool {
-                let unpooled = t.unpooled.overwrite().at();
-                pool.backward(cuda, t.winners.read().at(), std::mem::replace(&mut passed, unpooled), Out::overwrite(unpooled))?;
+            let gradient = |address: u64| Out::overwrite(Elements { address, element: layer.gradient_type() });
+            let mut passed = gradient(t.passed.overwrite().at());
+            for target in [passed, t.residual.grad_out()] {
+                function.backward(cuda, &[t.y.floats()], t.y.grad_floats(), &[target])?;
             }
-            backward!(layer, t, cuda, passed, t.scratch.overwrite().at())
+            if let Some(pool) = pool {
+                let pooled = std::mem::replace(&mut passed, gradient(t.unpooled.overwrite().at()));
+                pool.backward(cuda, t.winners.read().at(), pooled.values, passed)?;
+            }
+            backward!(layer, t, cuda, passed.values, t.scratch.overwrite().at())
         }
         flops(this) { this.0.flops }
     });
 }
+
+wgpu_kernel!([ProductActivation] {
+    init(op, s, wgpu) -> (Layer, Map, Option<Pooling>) {
+        let unpooled = match crate::ops::product::Product::new(op.conv, s.x.sizes(), s.weight.sizes()) {
+            crate::ops::product::Product::Conv(conv) => [conv.batch, conv.out_channels, conv.height.output, conv.width.output],
+            _ => [0; 4],
+        };
+        let pool = op.pool.map(|pool| Pooling::new(pool, &unpooled, s.y.sizes()));
+        s.winners.resize(pool.as_ref().map_or(0, |_| Stored::I32.bytes_of(s.y.count())));
+        s.unpooled.resize(pool.as_ref().map_or(0, |_| unpooled.iter().product()));
+        s.passed.resize_each(0, s.y.count());
+        (Layer::new(wgpu, op.conv, Some(op.function), [s.x, s.weight], [s.y].into_iter().chain(s.residual))?, Map::unary(op.function), pool)
+    }
+    forward((layer, _, pool), t, wgpu) {
+        let (y, unpooled) = (t.y.out(), t.unpooled.out());
+        layer.forward(wgpu, [t.x.values(), t.weight.values(), t.bias.values(), t.residual.values()], if pool.is_some() { unpooled } else { y })?;
+        pool.iter().try_for_each(|pool| pool.forward(wgpu, unpooled, y, t.winners.out()))
+    }
+    backward((layer, function, pool), t, wgpu) {
+        let mut passed = t.passed.out();
+        for target in [passed, t.residual.grad_out()] {
+            function.backward(wgpu, &[t.y.values()], t.y.seeds(), &[target])?;
+        }
+        if let Some(pool) = pool {
+            let pooled = std::mem::replace(&mut passed, t.unpooled.out());
+            pool.backward(wgpu, t.winners.values(), pooled, passed)?;
+        }
+        layer_backward!(layer, t, wgpu, passed)
+    }
+    flops(this) { this.0.flops }
+});

@@ -203,7 +203,7 @@ mod cuda {
     use slotgrad_kernels::cuda::Collective;
 
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     pub(crate) struct Norm {
         op: SyncBatchNorm,

@@ -15,6 +15,8 @@ use crate::{Result, operator};
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Parts {
     pub combines: bool,
+    /// The ranks see different samples, so each has only a term of the gradient of what it has gathered.
+    pub sums_gradient: bool,
     pub axis: usize,
     /// The number of equal pieces of the whole axis.
     pub pieces: usize,
@@ -31,9 +33,9 @@ pub(crate) struct PartsCall<S: Shape, E: Element> {
     x: Tensor<S, E>,
     #[output]
     y: Tensor<Resized<S>, E>,
-    /// In backward, the gathered gradient.
+    /// In backward: the gathered gradient, or this rank's part of the summed one.
     #[scratch]
-    whole: [f32],
+    received: [f32],
 }
 
 impl Parts {
@@ -76,7 +78,7 @@ impl Kernel for Parts {
         let order = Vec::from_iter([op.axis].into_iter().chain(others));
         s.x.set_order(&order);
         s.y.set_order(&order);
-        s.whole.resize_each(0, if op.combines { 0 } else { s.x.count() });
+        s.received.resize_each(0, if op.combines && !op.sums_gradient { 0 } else { s.x.count() });
         Ok(op.clone())
     }
 
@@ -92,12 +94,15 @@ impl Kernel for Parts {
 impl BackwardKernel for Parts {
     fn backward(&mut self, mut t: Backward<Self>, _: &Cpu) -> Result<()> {
         let Some(dx) = t.x.grad_target() else { return Ok(()) };
+        let (dy, received) = (t.y.grad(), t.received.overwrite());
+        if self.sums_gradient {
+            return self.ranks.scatter_sum(self.place, dy, received, self.pieces).map(|()| store(dx, received));
+        }
         if self.combines {
-            store(dx, self.own(t.y.grad()));
+            store(dx, self.own(dy));
             return Ok(());
         }
-        let whole = t.whole.overwrite();
-        self.gather(bytemuck::cast_slice(t.y.grad()), bytemuck::cast_slice_mut(whole)).map(|()| store(dx, whole))
+        self.gather(bytemuck::cast_slice(dy), bytemuck::cast_slice_mut(received)).map(|()| store(dx, received))
     }
 }
 
@@ -190,7 +195,7 @@ mod cuda {
     use slotgrad_kernels::cuda::Collective;
 
     use super::*;
-    use crate::ops::gpu::*;
+    use crate::ops::gpu::cuda::*;
 
     /// Stores so many floats in `to`.
     fn store(cuda: &Raw, from: u64, to: Out, count: usize) -> Result<()> {
@@ -228,13 +233,21 @@ mod cuda {
             cuda.copy(own, y, len)
         }
         backward(op, t, cuda) {
-            let (dy, dx, whole) = (t.y.grad(), Out::from(t.x.grad_target()), t.whole.overwrite());
+            let (dy, dx, received) = (t.y.grad(), Out::from(t.x.grad_target()), t.received.overwrite());
+            if op.sums_gradient {
+                let each = (0..op.ranks.count()).map(|root| {
+                    let (terms, len) = op.locate(root, dy.at(), dy.count() * size_of::<f32>());
+                    (Collective::SumTo { root, target: received.at() }, terms, len)
+                });
+                op.ranks.run(cuda, op.place, &Vec::from_iter(each))?;
+                return store(cuda, received.at(), dx, received.count());
+            }
             if op.combines {
                 let (own, len) = op.locate(op.ranks.rank(), dy.at(), dy.count() * size_of::<f32>());
                 return store(cuda, own, dx, len / size_of::<f32>());
             }
-            op.gather_on(cuda, dy.at(), whole.at(), whole.count() * size_of::<f32>())?;
-            store(cuda, whole.at(), dx, whole.count())
+            op.gather_on(cuda, dy.at(), received.at(), received.count() * size_of::<f32>())?;
+            store(cuda, received.at(), dx, received.count())
         }
     });
 

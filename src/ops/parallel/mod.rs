@@ -3,7 +3,7 @@
 
 pub(crate) mod batch_norm;
 pub(crate) mod exchange;
-mod rules;
+pub(crate) mod rules;
 pub(crate) mod spread;
 
 use super::support::*;

@@ -8,7 +8,7 @@ use crate::task::{Mixing, Reduced, Role, Slot, TensorType, View};
 
 /// For each value in a node's slots, the position of the axis that is split, if it has that axis. An output without it
 /// is summed over it.
-pub(super) struct Axes(pub Vec<Option<usize>>);
+pub(crate) struct Axes(pub Vec<Option<usize>>);
 
 impl Axes {
     pub fn none(node: &Node) -> Self {
@@ -23,7 +23,7 @@ pub(super) fn layer_weight(node: &Node) -> Option<usize> {
 }
 
 /// What is split if the value at position `binding` is split along `axis`. `None` if the node needs that axis whole.
-pub(super) fn along(graph: &GraphData, node: &Node, binding: usize, axis: usize) -> Option<Axes> {
+pub(crate) fn along(graph: &GraphData, node: &Node, binding: usize, axis: usize) -> Option<Axes> {
     let bindings = Vec::from_iter(node.bindings().map(|(slot, value)| (slot, &graph.values[value].largest)));
     if node.operator.0.is_view() {
         return through_view(graph, node, &bindings, axis);

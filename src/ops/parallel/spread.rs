@@ -55,25 +55,34 @@ pub(crate) fn is_parallel(node: &Node) -> bool {
     node.operator.0.graph_rule().is_some_and(|rule| rule.name == RULE.name)
 }
 
+/// By value: whether it follows from no input, as a weight does.
+pub(crate) fn parameters(graph: &GraphData) -> Vec<bool> {
+    let given = Vec::from_iter(graph.sources.iter().map(|source| !matches!(source.kind, SourceKind::Input)));
+    let mut is_parameter = graph.computable(&given);
+    // A weight that is repeated along a variable axis takes only a size from the inputs.
+    for node in &graph.nodes {
+        let is = node.reads().all(|value| is_parameter[value]);
+        node.outputs().for_each(|value| is_parameter[value] = is);
+    }
+    is_parameter
+}
+
+pub(crate) fn common_divisor(first: usize, second: usize) -> usize {
+    if second == 0 { first } else { common_divisor(second, first % second) }
+}
+
 const PARTIAL: &str = "is a partial sum, of which each rank has one term: call `reduction()` on it first";
 
 impl<'g> Spreads<'g> {
     pub fn of(graph: &'g GraphData) -> Result<Self> {
         let is_weight = |source: usize| matches!(graph.sources[source].kind, SourceKind::Weight(_));
-        let given = Vec::from_iter(graph.sources.iter().map(|source| !matches!(source.kind, SourceKind::Input)));
-        let mut is_parameter = graph.computable(&given);
-        // A weight that is repeated along a variable axis takes only a size from the inputs.
-        for node in &graph.nodes {
-            let is = node.reads().all(|value| is_parameter[value]);
-            node.outputs().for_each(|value| is_parameter[value] = is);
-        }
         let mut spreads = Self {
             graph,
             values: vec![Spread::Whole; graph.values.len()],
             operands: Vec::new(),
             has_gradient: graph.depending(is_weight),
             obstacle: None,
-            is_parameter,
+            is_parameter: parameters(graph),
             cuts: Vec::new(),
         };
         for node in &graph.nodes {
@@ -115,11 +124,8 @@ impl<'g> Spreads<'g> {
 
     /// Makes the pieces coarse enough to divide an axis of this size.
     fn divide(&mut self, cut: Cut, size: usize) {
-        let (root, mut pair) = (self.root(cut), (self.pieces(cut), size));
-        while pair.1 != 0 {
-            pair = (pair.1, pair.0 % pair.1);
-        }
-        self.cuts[root.0].1 = pair.0;
+        let root = self.root(cut);
+        self.cuts[root.0].1 = common_divisor(self.pieces(cut), size);
     }
 
     fn new_cut(&mut self, value: ValueId, axis: usize) -> Cut {

@@ -1,7 +1,7 @@
 //! Pooling and resizing on a GPU.
 
 use super::*;
-use crate::ops::gpu::*;
+use crate::ops::gpu::cuda::*;
 
 /// The kernels' `Rule`.
 #[derive(Clone, Copy)]
@@ -29,6 +29,7 @@ impl Sampling {
     }
 
     fn of_slots((rule, window): (Rule, Option<MaxPool2d>), x: &mut SlotSetup, y: &mut SlotSetup) -> Self {
+        as_stored([x, y]);
         x.set_order(&CHANNELS_LAST);
         y.set_order(&CHANNELS_LAST);
         Self::new(
@@ -60,12 +61,22 @@ impl Sampling {
         Ok(self.1[1] * size_of::<u32>())
     }
 
-    pub fn forward(&self, cuda: &Raw, x: impl Pointer, y: impl Pointer, winners: u64) -> Result<()> {
-        launch!(cuda, POOL.pool, cuda.grid(self.1[1]); self.0, x.at(), y.at(), winners)
+    fn channels(&self) -> usize {
+        self.0[15] as usize
     }
 
-    pub fn backward(&self, cuda: &Raw, winners: u64, dy: impl Pointer, dx: Out) -> Result<()> {
-        launch!(cuda, POOL.pool_backward, cuda.grid(if dx.is_wanted() { self.1[0] } else { 0 }); self.0, winners, dy.at(), dx)
+    /// For a thread that takes eight channels of one pixel, of so many elements.
+    fn grid(&self, cuda: &Raw, elements: usize) -> Grid {
+        cuda.grid(elements / self.channels().max(1) * self.channels().div_ceil(8))
+    }
+
+    pub fn forward(&self, cuda: &Raw, x: Elements, y: Out, winners: u64) -> Result<()> {
+        launch!(cuda, POOL.pool, self.grid(cuda, self.1[1]), packed [x, y] [self.channels()]; self.0, x, y, winners)
+    }
+
+    pub fn backward(&self, cuda: &Raw, winners: u64, dy: Elements, dx: Out) -> Result<()> {
+        let grid = self.grid(cuda, if dx.is_wanted() { self.1[0] } else { 0 });
+        launch!(cuda, POOL.pool_backward, grid, packed [dy, dx] [self.channels()]; self.0, winners, dy, dx)
     }
 }
 
@@ -99,12 +110,12 @@ cuda_kernel!([MaxPool2d, AdaptiveMaxPool2d] {
         s.winners.resize(own.stash_len()?);
         own
     }
-    forward(this, t, cuda) { this.forward(cuda, t.x.read(), t.y.overwrite(), t.winners.overwrite().at()) }
-    backward(this, t, cuda) { this.backward(cuda, t.winners.read().at(), t.y.grad(), t.x.grad_target().into()) }
+    forward(this, t, cuda) { this.forward(cuda, t.x.floats(), t.y.out(), t.winners.overwrite().at()) }
+    backward(this, t, cuda) { this.backward(cuda, t.winners.read().at(), t.y.grad_floats(), t.x.grad_out()) }
 });
 
 cuda_kernel!([AvgPool2d, AdaptiveAvgPool2d, ResizeNearest, ResizeBilinear] {
     init(op, s, _) -> Sampling { Sampling::of_slots(op.rule(), s.x, s.y) }
-    forward(this, t, cuda) { this.forward(cuda, t.x.read(), t.y.overwrite(), 0) }
-    backward(this, t, cuda) { this.backward(cuda, 0, t.y.grad(), t.x.grad_target().into()) }
+    forward(this, t, cuda) { this.forward(cuda, t.x.floats(), t.y.out(), 0) }
+    backward(this, t, cuda) { this.backward(cuda, 0, t.y.grad_floats(), t.x.grad_out()) }
 });

@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
 mod definitions;
+pub(crate) mod other_ranks;
 
 use slotgrad_kernels::pool::{self, AveragePool, Interpolation, MaxPool, Resize, Windows};
 
@@ -83,7 +84,7 @@ pub struct AvgPool2d {
 
 impl AvgPool2d {
     /// The max pooling with the same windows.
-    pub(super) fn geometry(&self) -> MaxPool2d {
+    pub(crate) fn geometry(&self) -> MaxPool2d {
         let Self { size, stride, padding, ceil_mode, .. } = *self;
         MaxPool2d { size, stride, padding, dilation: ones(), ceil_mode }
     }
@@ -178,6 +179,17 @@ signature!(sized AdaptiveMaxPool2d "adaptive_max_pool2d" AdaptiveMaxPool2dCall A
 signature!(sized AdaptiveAvgPool2d "adaptive_avg_pool2d" AdaptiveAvgPool2dCall AdaptiveAverageKernel);
 signature!(sized ResizeNearest "resize_nearest" ResizeNearestCall NearestKernel);
 signature!(sized ResizeBilinear "resize_bilinear" ResizeBilinearCall BilinearKernel);
+
+wgpu_kernel!([MaxPool2d] {
+    init(&op, s, _) -> Pooling {
+        s.x.set_order(&CHANNELS_LAST);
+        s.y.set_order(&CHANNELS_LAST);
+        s.winners.resize(Stored::I32.bytes_of(s.y.count()));
+        Pooling::new(op, s.x.sizes(), s.y.sizes())
+    }
+    forward(this, t, wgpu) { this.forward(wgpu, t.x.values(), t.y.out(), t.winners.out()) }
+    backward(this, t, wgpu) { this.backward(wgpu, t.winners.values(), t.y.seeds(), t.x.grad_out()) }
+});
 
 /// Declares each kernel, from the sizes of the `input` and the height and width of the `output`.
 macro_rules! kernels {
@@ -279,8 +291,7 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
         S: Images<H, W>,
         E: Float,
     {
-        let Window { size, stride, padding, dilation, ceil_mode, .. } = window;
-        let pool = MaxPool2d { size, stride: stride.unwrap_or(size), padding, dilation, ceil_mode };
+        let pool = window.plane().max_pool();
         let x = window.admit(self.seen_as::<ImageAxes<S, H, W>>(), &["dilation", "ceil_mode"]);
         pool.call(self.graph()).x(x).finish().seen_as()
     }
@@ -303,8 +314,7 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
         S: Images<H, W>,
         E: Float,
     {
-        let Window { size, stride, padding, ceil_mode, count_padding, .. } = window;
-        let pool = AvgPool2d { size, stride: stride.unwrap_or(size), padding, ceil_mode, count_padding };
+        let pool = window.plane().avg_pool();
         let x = window.admit(self.seen_as::<ImageAxes<S, H, W>>(), &["ceil_mode", "count_padding"]);
         pool.call(self.graph()).x(x).finish().seen_as()
     }

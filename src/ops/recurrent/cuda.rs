@@ -1,11 +1,11 @@
 //! LSTM and GRU on a GPU: a product and a launch for each step.
 
 use super::{Gru, Lstm};
-use crate::ops::gpu::*;
+use crate::ops::gpu::cuda::*;
 use crate::ops::support::{Flops, Index, Result, SlotSetup, sizes_of};
 
 #[derive(Clone, Copy)]
-struct Layer {
+struct Recurrence {
     batch: usize,
     steps: usize,
     hidden: usize,
@@ -16,7 +16,7 @@ struct Layer {
     flops: Flops,
 }
 
-impl Layer {
+impl Recurrence {
     fn new(
         cuda: &Raw,
         [y, weight]: [&SlotSetup; 2],
@@ -29,7 +29,12 @@ impl Layer {
         let own = Self { batch, steps, hidden, width, has_cells, is_reversed, flops };
         stash.resize(own.history() * (1 + usize::from(has_cells)) + 4 * steps * own.states());
         scratch.resize_each(batch * width, steps * batch * width + 2 * own.states());
-        cuda.reserve_product(weight.count() + steps * batch * (width + hidden));
+        let (states, products) = (rows(0, hidden), rows(0, width));
+        cuda.reserve_product([1, batch, hidden, width], [states, transposed(states), products]);
+        if y.needs_grad() {
+            cuda.reserve_product([1, batch, width, hidden], [products, states, states]);
+            cuda.reserve_product([1, width, steps * batch, hidden], [transposed(products), states, states]);
+        }
         own
     }
 
@@ -53,7 +58,7 @@ impl Layer {
     /// Copies a state, for which a missing one has zeros.
     fn move_state(&self, cuda: &Raw, from: u64, to: Out) -> Result<()> {
         match from {
-            0 if to.is_wanted() => cuda.fill_zeros(to.address, self.states() * size_of::<f32>()),
+            0 if to.is_wanted() => cuda.fill_zeros(to.at(), self.states() * size_of::<f32>()),
             _ => cuda.transfer(&Transfer::new(&[self.states()], (F32, &[1]), (F32, &[1])), from, to),
         }
     }
@@ -94,7 +99,7 @@ impl Layer {
             cuda.multiply([1, batch, width, hidden], dproduct, rows(weight, hidden), rows(dh, hidden), true)?;
         }
         if dweight.is_wanted() {
-            let (all, to) = (transposed(rows(dproducts, width)), rows(dweight.address, hidden));
+            let (all, to) = (transposed(rows(dproducts, width)), rows(dweight, hidden));
             cuda.multiply([1, width, steps * batch, hidden], all, rows(stash, hidden), to, dweight.adds)?;
         }
         cuda.transfer(&Transfer::new(&[steps * batch, width], (F32, &[width, 1]), (F32, &[0, 1])), dproducts, dbias)?;
@@ -103,7 +108,7 @@ impl Layer {
 }
 
 cuda_kernel!([Lstm] {
-    init(op, s, cuda) -> Layer { Layer::new(cuda, [s.y, s.weight], [s.steps, s.scratch], true, op.reverse) }
+    init(op, s, cuda) -> Recurrence { Recurrence::new(cuda, [s.y, s.weight], [s.steps, s.scratch], true, op.reverse) }
     forward(this, t, cuda) {
         let states = [t.initial_hidden.read().at(), t.initial_cell.read().at()];
         let read = [t.gates.read().at(), t.weight.read().at(), t.bias.read().at(), states[0], states[1]];
@@ -121,7 +126,7 @@ cuda_kernel!([Lstm] {
 });
 
 cuda_kernel!([Gru] {
-    init(op, s, cuda) -> Layer { Layer::new(cuda, [s.y, s.weight], [s.steps, s.scratch], false, op.reverse) }
+    init(op, s, cuda) -> Recurrence { Recurrence::new(cuda, [s.y, s.weight], [s.steps, s.scratch], false, op.reverse) }
     forward(this, t, cuda) {
         let read = [t.gates.read().at(), t.weight.read().at(), t.bias.read().at(), t.initial_hidden.read().at(), 0];
         let written = [t.y.overwrite().at(), t.hidden.overwrite().at(), 0, t.steps.overwrite().at(), t.scratch.overwrite().at()];

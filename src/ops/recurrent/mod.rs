@@ -7,7 +7,6 @@ use slotgrad_kernels::recurrent::{Cell, Gradients, Inputs, Outputs, Recurrent, S
 
 use super::support::*;
 use super::{Cast, Linear};
-use crate::Integer;
 use crate::axis::{NoAxis, Undecided};
 
 builtin!(Lstm, Gru);

@@ -166,9 +166,9 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
     #[track_caller]
     pub fn abs(self) -> Self
     where
-        E: Float,
+        E: Number,
     {
-        Abs.call(self.graph()).x(self).finish()
+        if E::TYPE.is_float() { self.apply(Abs).typed() } else { self * self.sign() }
     }
 
     /// `-x`
@@ -177,9 +177,10 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
     #[allow(clippy::should_implement_trait)]
     pub fn neg(self) -> Self
     where
-        E: Float,
+        E: Number,
     {
-        Neg.call(self.graph()).x(self).finish()
+        // Integers wrap around, and a `u8` has no -1 to multiply by.
+        if E::TYPE.is_float() { self.apply(Neg).typed() } else { self - self * 2 }
     }
 
     /// `x * x`
@@ -192,7 +193,7 @@ impl<S: Shape, E: Element> Tensor<'_, S, E> {
     }
 }
 
-impl<S: Shape, E: Float> std::ops::Neg for Tensor<'_, S, E> {
+impl<S: Shape, E: Number> std::ops::Neg for Tensor<'_, S, E> {
     type Output = Self;
 
     #[track_caller]

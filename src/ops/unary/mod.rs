@@ -3,6 +3,7 @@
 //! A new function needs none of this: a definition is enough, as `erf` shows.
 
 mod activation;
+mod composed;
 mod elementary;
 mod scalar;
 
@@ -14,7 +15,7 @@ pub use scalar::{AddScalar, DivScalar, MulScalar, PowScalar, SubScalar};
 use slotgrad_kernels::unary::Unary;
 
 /// An operator that the kernels know as one of their functions.
-pub(super) trait Function {
+pub(crate) trait Function {
     fn function(&self) -> Unary;
 }
 
@@ -99,73 +100,37 @@ macro_rules! unary {
         }
 
         cuda_kernel!([$operator] {
-            init(op, s, _) -> Unary { share_order([s.x, s.y]); op.function() }
-            forward(&function, t, cuda) { super::cuda::apply(cuda, function, t.x.read(), t.y.overwrite()) }
-            backward(&function, t, cuda) {
-                let saved = 0 $(+ t.$saved.read().at())?;
-                super::cuda::pass_back(cuda, function, saved, t.y.grad(), t.x.grad_target())
+            init(op, s, _) -> Map {
+                let map = Map::unary(op.function(), s.y.count());
+                as_stored([s.x, s.y]);
+                share_order([s.x, s.y]);
+                map
+            }
+            forward(map, t, cuda) {
+                let y = t.y.out();
+                map.forward(cuda, &[t.x.floats().or(y)], y)
+            }
+            backward(map, t, cuda) {
+                let dx = t.x.grad_out();
+                map.backward(cuda, &[$(t.$saved.floats())?], t.y.grad_floats().or(dx), &[dx])
+            }
+        });
+
+        wgpu_kernel!([$operator] {
+            init(op, s, _) -> Map {
+                share_order([s.x, s.y]);
+                Map::unary(op.function())
+            }
+            forward(map, t, wgpu) {
+                let y = t.y.out();
+                map.forward(wgpu, &[t.x.values().or(y)], y)
+            }
+            backward(map, t, wgpu) {
+                let dx = t.x.grad_out();
+                map.backward(wgpu, &[$(t.$saved.values())?], t.y.seeds().or(dx), &[dx])
             }
         });
     }};
 }
 
 use unary;
-
-#[cfg(feature = "cuda")]
-pub(super) mod cuda {
-    use super::Unary;
-    use crate::Result;
-    use crate::ops::gpu::*;
-
-    /// The kernels' `UnaryCode`, and the function's constants.
-    pub fn coded(function: Unary) -> (u64, f32, f32) {
-        let plain = |code| (code, 0.0, 0.0);
-        match function {
-            Unary::Relu => plain(0),
-            Unary::Sigmoid => plain(1),
-            Unary::Tanh => plain(2),
-            Unary::Exp => plain(3),
-            Unary::Log => plain(4),
-            Unary::Sqrt => plain(5),
-            Unary::Rsqrt => plain(6),
-            Unary::Sin => plain(7),
-            Unary::Cos => plain(8),
-            Unary::Abs => plain(9),
-            Unary::Neg => plain(10),
-            Unary::Gelu => plain(11),
-            Unary::GeluTanh => plain(12),
-            Unary::Silu => plain(13),
-            Unary::Elu { alpha } => (14, alpha, 0.0),
-            Unary::LeakyRelu { slope } => (15, slope, 0.0),
-            Unary::Softplus { beta, threshold } => (16, beta, threshold),
-            Unary::Clamp { min, max } => (17, min, max),
-            Unary::Add(term) => (18, term, 0.0),
-            Unary::Sub(term) => (18, -term, 0.0),
-            Unary::Mul(factor) => (19, factor, 0.0),
-            Unary::Div(divisor) => (20, divisor, 0.0),
-            Unary::Pow(exponent) => (21, exponent, 0.0),
-        }
-    }
-
-    /// The kernels' `Unary`.
-    pub fn packed(function: Unary) -> [u64; 2] {
-        let (code, first, second) = coded(function);
-        [code, floats(first, second)]
-    }
-
-    /// Without `x`, `y` holds the input.
-    pub fn apply(cuda: &Raw, function: Unary, x: impl Pointer, y: SliceMut<'_, f32>) -> Result<()> {
-        launch!(cuda, ELEMENTWISE.unary_forward, cuda.quads(y.count()); packed(function), x.at(), y, y.count())
-    }
-
-    pub fn pass_back(
-        cuda: &Raw,
-        function: Unary,
-        saved: u64,
-        dy: impl Pointer,
-        dx: Option<crate::cuda::Target<'_>>,
-    ) -> Result<()> {
-        let count = dx.as_ref().map_or(0, |dx| dx.values.count());
-        launch!(cuda, ELEMENTWISE.unary_backward, cuda.quads(count); packed(function), saved, dy.at(), dx, Out::default(), count)
-    }
-}

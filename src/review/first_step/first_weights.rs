@@ -21,7 +21,8 @@ pub(super) fn check(facts: &Facts<'_>, probe: &Probe<'_>, log: &mut Log) {
         if init.is_random() && GAINS.contains(&declared) {
             continue;
         }
-        // Weights that have been loaded or trained owe nothing to their rule.
+        // Weights that have been loaded or trained no longer follow from their initialiser, so the real values are
+        // checked too.
         let Some(values) = probe.weight(layer.weight) else { continue };
         let (actual, is_hidden) = (gain(typical(values.iter().copied())), is_hidden(facts, &layer));
         let is_normalised =

@@ -1,4 +1,4 @@
-//! Labels that fill sequences up to one length, in a loss that counts every label.
+//! Finds labels that only pad sequences to one length, in a loss that counts every label.
 
 use crate::lint::Lint;
 use crate::review::facts::{Facts, name};

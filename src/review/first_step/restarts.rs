@@ -8,7 +8,8 @@ use crate::review::log::Log;
 use crate::review::probe::Probe;
 
 pub(super) fn check(facts: &Facts<'_>, probe: &Probe<'_>, log: &mut Log) {
-    // Stages of training, which differ in their loss or in what is frozen, have a session each with good reason.
+    // It is no mistake to build a session for each stage of training, so sessions with another loss or other frozen
+    // weights count as different.
     let (subject, line) = (facts.subject, log.optimizer_line.clone());
     let identity = foldhash::quality::FixedState::default().hash_one((
         subject.graph.id,

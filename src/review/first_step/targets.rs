@@ -7,7 +7,8 @@ use crate::review::probe::{Numbers, Probe, typical};
 use crate::task::Mixing;
 use crate::task::signature::Flag;
 
-/// The typical target that a new layer, whose outputs are near 1, needs thousands of usual steps to grow to.
+/// Targets of this typical size are too far away: a new layer, whose outputs are near 1, needs thousands of usual steps
+/// to reach them.
 const FAR: f32 = 100.0;
 
 /// How far a target may lie outside a range, by rounding or by noise.

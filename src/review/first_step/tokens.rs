@@ -18,22 +18,21 @@ pub(super) fn check(facts: &Facts<'_>, probe: &Probe<'_>, log: &mut Log) {
         let inputs =
             Vec::from_iter(facts.lookups().filter(is_alike).take(4).filter_map(|ids| Some((ids, probe.values(ids)?))));
         let Some(labels) = inputs.first().and_then(|_| probe.values(loss.target)) else { continue };
-        let shifted = inputs.iter().find_map(|(ids, tokens)| {
-            let axis = (0..tokens.sizes.len()).find(|&axis| are_next(&labels.values, tokens, axis))?;
-            Some((*ids, tokens, axis))
-        });
+        // Where each sample starts one token after the one before, the labels are the next tokens along two axes.
+        let shifted = Vec::from_iter(inputs.iter().flat_map(|(ids, tokens)| {
+            let axes = (0..tokens.sizes.len()).filter(|&axis| are_next(&labels.values, tokens, axis));
+            axes.map(move |axis| (*ids, tokens, axis))
+        }));
         let is_copy = |tokens: &Numbers| tokens.values == labels.values && tokens.values.len() >= LEAST_LABELS;
-        match shifted {
-            Some((ids, tokens, axis)) if sees_ahead(facts, probe, &loss, (ids, tokens, axis)) == Some(true) => {
-                let message = format_args!(
-                    "the labels are the next tokens, and a position's output changes with the token after it, so the \
-                     model reads its answer and cannot generate: make attention `causal`, and pad convolutions at the \
-                     start only"
-                );
-                log.warn(Lint::SeesNextToken, &[&loss.node.origin], message);
-            }
-            None if inputs.iter().all(|(_, tokens)| is_copy(tokens)) => warn_of_own_labels(&loss.node.origin, log),
-            _ => {}
+        if shifted.iter().any(|&along| sees_ahead(facts, probe, &loss, along) == Some(true)) {
+            let message = format_args!(
+                "the labels are the next tokens, and a position's output changes with the token after it, so the \
+                 model reads its answer and cannot generate: make attention `causal`, and pad convolutions at the \
+                 start only"
+            );
+            log.warn(Lint::SeesNextToken, &[&loss.node.origin], message);
+        } else if shifted.is_empty() && inputs.iter().all(|(_, tokens)| is_copy(tokens)) {
+            warn_of_own_labels(&loss.node.origin, log);
         }
     }
 }

@@ -47,7 +47,8 @@ fn depth(facts: &Facts<'_>, node: &Node) -> Option<usize> {
     facts.axes_where(node, first, Mixing::Summed).next().map(|axis| facts.tensor(first).axes()[axis].size())
 }
 
-/// The product that scores come from, through masks, biases and factors, and whether there may be a factor among those.
+/// Goes back from `scores`, through masks, biases and factors, to the product that they come from. Also says whether
+/// they may have been scaled on the way.
 fn scoring<'a>(facts: &'a Facts<'_>, mut scores: ValueId) -> Option<(&'a Node, bool)> {
     let mut is_scaled = false;
     loop {

@@ -10,7 +10,7 @@ use crate::task::{Mixing, Role};
 
 pub(super) fn check(facts: &Facts<'_>, log: &mut Log) {
     let (graph, names) = (&facts.graph, sample_axes(facts));
-    // By value: a bit for each axis that the samples lie along. A table of pairs of samples has two.
+    // For each value, a bit for each axis that the samples lie along. A table of pairs of samples has two bits set.
     let mut samples = vec![0u8; graph.values.len()];
     for source in data(facts) {
         let axes = graph.type_of(source).axes().iter().enumerate();

@@ -8,7 +8,7 @@ use crate::review::facts::{Comparison, behind, same};
 use crate::review::probe::{data, elements};
 use crate::task::ElementType;
 
-/// Which sources of a graph those are.
+/// Which sources of a graph hold the main input and the classes.
 #[derive(Clone, Copy)]
 pub(crate) struct Roles {
     features: Option<ValueId>,

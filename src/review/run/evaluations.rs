@@ -31,8 +31,8 @@ pub(in crate::review) struct Evaluations {
     validation: Option<Validation>,
 }
 
-/// The evaluations of a trainer's validation. It may score the training samples on purpose, beside the others. So there is
-/// a mistake only if each of its batches has rows that should not be there.
+/// The evaluations of a trainer's validation. A validation may score the training samples on purpose, beside the
+/// held-out ones. So it is a mistake only if every one of its batches has rows that should not be there.
 #[derive(Default)]
 struct Validation {
     origin: Origin,

@@ -11,7 +11,8 @@ const IDLE: f32 = 5e-4;
 pub(in crate::review) struct Rates {
     schedule_line: Origin,
     updates: u64,
-    /// How many of the latest updates in a row could change nothing by their settings, and how many had an idle rate.
+    /// Two counts of the latest updates in a row: `stopped` of those whose settings let them change nothing, and `idle`
+    /// of those whose rate was below the share `IDLE` of its peak.
     stopped: u64,
     idle: u64,
     /// The highest rate so far, the highest factor of the schedule, and whether the latest factor was higher than all before.
@@ -36,7 +37,8 @@ impl Rates {
     pub fn add(&mut self, optimizers: &Optimizers, clipping: Clipping, log: &mut Log) {
         let highest = |rates: &[f32]| rates.iter().copied().fold(0.0, f32::max);
         let (given, rate) = (highest(&optimizers.rates), highest(optimizers.scheduled_rates()));
-        // A schedule may be all that makes a rate of 1 small, so the settings are judged once it has let half through.
+        // A rate of 1 may be meant to be scaled down by the schedule. So the settings are judged only once the
+        // schedule's factor has reached one half.
         let factor = if given > 0.0 { rate / given } else { 0.0 };
         if self.peak_factor < 0.5 && factor >= 0.5 {
             Self::ask_optimizers(optimizers, log);
@@ -71,7 +73,7 @@ impl Rates {
         }
     }
 
-    /// The run is over.
+    /// Makes the checks that are possible only when the run is over.
     pub fn end(&self, log: &mut Log) {
         let is_warming_up = self.is_rising && self.peak_factor < 0.1;
         if self.updates >= 20 && is_warming_up {

@@ -10,7 +10,8 @@ use crate::review::log::Log;
 const MOST_STEPS: usize = 1024;
 const MOST_CLASSES: usize = 224;
 
-/// It stops at the first label that comes back after another, which in shuffled data is among the first few.
+/// Follows the labels of the first steps. It stops at the first label that comes back after another, which in shuffled
+/// data is among the first few.
 #[derive(Default)]
 pub(in crate::review) struct SortedLabels {
     is_watching: bool,

@@ -11,14 +11,14 @@ use crate::review::log::Log;
 
 #[derive(Default)]
 pub(in crate::review) struct Steps {
-    /// The latest step, and the line that has started it.
+    /// How far the latest step has come, and the line that has started it.
     progress: Progress,
     line: Option<&'static Location<'static>>,
     updated: u64,
     /// The steps that were dropped after `forward`, and after `backward`.
     forwarded: u64,
     backwarded: u64,
-    /// An operator that does something else in training than in evaluation.
+    /// The name of an operator that does something else in training than in evaluation, if the model has one.
     has_modes: Option<&'static str>,
 }
 

@@ -21,7 +21,8 @@ pub(in crate::review) struct Trend {
     steps: u32,
     first: f32,
     latest: f32,
-    /// How many of the first steps had no gradient, and how many of the latest a loss far above the first.
+    /// `flat` counts the first steps that had no gradient, and `high` the latest steps whose loss was far above the
+    /// first.
     flat: u32,
     high: u32,
 }

@@ -10,9 +10,13 @@ fn no_built_in_operator_lacks_a_kernel() {
 }
 
 fn check_spills(architecture: u32) {
-    let mut kernels = 0;
-    for source in sources::ALL {
-        let compiled = compile(source.name, source.text, architecture).unwrap();
+    let (mut kernels, own_text) = (0, |source: &sources::Source| source.text.rsplit("#line 1\n").next().unwrap());
+    // Each file is compiled as it is, and for tensors that are all `bf16` if it has kernels that take those.
+    let variants = sources::ALL.iter().flat_map(|source| [(source, ""), (source, "#define PACKED\n")]);
+    for (source, definitions) in
+        variants.filter(|(source, definitions)| definitions.is_empty() || own_text(source).contains("_pack("))
+    {
+        let compiled = compile(source.name, &[definitions, source.text].concat(), architecture).unwrap();
         let reports = Vec::from_iter(compiled.log.lines().filter(|line| line.contains("bytes spill stores")));
         assert!(
             reports.len() >= compiled.kernels().len().max(1),

@@ -1,10 +1,11 @@
-//! What only the stand-in can show: its counters, and broken installations. Each case is a process of its own.
+//! What only the stand-in can show: its counters. Each case is a process of its own.
 //!
 //! `.ci/cuda` runs these with `--include-ignored`. The stand-in is a set of Linux libraries, and so is what is used here
 //! to load and to hide them.
 #![cfg(target_os = "linux")]
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::transmute;
 use std::process::Command;
 use std::{env, fs};
 
@@ -13,35 +14,53 @@ use slotgrad::prelude::*;
 use slotgrad::session::Report;
 use slotgrad::train::Trainer;
 
-use crate::models::{LARGEST_BATCH, Model, gpu};
+use crate::device::gpu;
+use crate::models::{LARGEST_BATCH, Model};
 
 /// The output of the test `name`, run alone with these variables.
-fn alone(name: &str, variables: &[(&str, &str)]) -> String {
+pub fn alone(name: &str, variables: &[(&str, &str)]) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
-    let done = command.args([&format!("stand_in::{name}"), "--exact", "--ignored", "--nocapture"]).env("ALONE", "1");
+    let done = command.args([name, "--exact", "--include-ignored", "--nocapture"]).env("ALONE", "1");
     let done = done.envs(variables.iter().copied()).output().unwrap();
     let output = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
     assert!(done.status.success() && output.contains("1 passed"), "{output}");
     output
 }
 
-fn is_alone() -> bool {
+pub fn is_alone() -> bool {
     env::var_os("ALONE").is_some()
 }
 
-fn all_counters() -> [u64; 8] {
+/// A function of the stand-in's driver.
+fn function(name: &CStr) -> *mut c_void {
     unsafe extern "C" {
         fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
-        fn dlsym(library: *mut c_void, name: *const c_char) -> Option<unsafe extern "C" fn(*mut u64)>;
+        fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
     }
+    // SAFETY: both names are C strings.
+    let found = unsafe { dlsym(dlopen(c"libcuda.so".as_ptr(), 1), name.as_ptr()) };
+    assert!(!found.is_null(), "this is not the stand-in");
+    found
+}
+
+fn all_counters() -> [u64; 8] {
     let mut all = [0; 8];
-    // SAFETY: the stand-in's function writes eight counters.
-    unsafe {
-        dlsym(dlopen(c"libcuda.so".as_ptr(), 1), c"standInCounters".as_ptr()).expect("this is the stand-in")(
-            all.as_mut_ptr(),
+    // SAFETY: it has this type, and writes eight counters.
+    unsafe { transmute::<*mut c_void, extern "C" fn(*mut u64)>(function(c"standInCounters"))(all.as_mut_ptr()) };
+    all
+}
+
+/// What other processes could allocate.
+pub fn free_bytes() -> u64 {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: it has this type, and writes two sizes.
+    let status = unsafe {
+        transmute::<*mut c_void, extern "C" fn(*mut u64, *mut u64) -> c_int>(function(c"cuMemGetInfo_v2"))(
+            &mut free, &mut total,
         )
     };
-    all
+    assert_eq!(status, 0);
+    free
 }
 
 /// Direct launches, graph launches, waits for a stream, and live allocations.
@@ -66,7 +85,7 @@ fn during(work: impl FnOnce() -> Result<()>) -> Result<[u64; 4]> {
 #[ignore = "needs the stand-in"]
 fn a_step_is_three_graphs_and_the_host_does_not_wait() -> Result<()> {
     if !is_alone() {
-        alone("a_step_is_three_graphs_and_the_host_does_not_wait", &[]);
+        alone("stand_in::a_step_is_three_graphs_and_the_host_does_not_wait", &[]);
         return Ok(());
     }
     let (model, device) = (Model::convolutional(), gpu());
@@ -102,7 +121,7 @@ fn a_step_is_three_graphs_and_the_host_does_not_wait() -> Result<()> {
 #[ignore = "needs the stand-in"]
 fn the_trainer_waits_no_more_than_a_loop_that_reads_no_report() -> Result<()> {
     if !is_alone() {
-        alone("the_trainer_waits_no_more_than_a_loop_that_reads_no_report", &[]);
+        alone("stand_in::the_trainer_waits_no_more_than_a_loop_that_reads_no_report", &[]);
         return Ok(());
     }
     let (model, device) = (Model::attentive(), gpu());
@@ -129,43 +148,8 @@ fn the_trainer_waits_no_more_than_a_loop_that_reads_no_report() -> Result<()> {
 
 #[test]
 #[ignore = "needs the stand-in"]
-fn a_broken_installation_is_named_and_never_hidden() {
-    const NAME: &str = "a_broken_installation_is_named_and_never_hidden";
-    if is_alone() {
-        let model = Model::attentive();
-        let used = Device::cuda(0).and_then(|device| model.settings(&device).build());
-        return println!("{}\n{}", used.map(drop).unwrap_err(), Device::best().unwrap().1);
-    }
-    let folder = env::temp_dir().join(format!("slotgrad-libraries-{}", std::process::id()));
-    let only = |libraries: &[&str]| {
-        let own = folder.join(libraries.len().to_string());
-        fs::create_dir_all(&own).unwrap();
-        for name in libraries {
-            std::os::unix::fs::symlink(format!("{}/{name}", env::var("STAND_IN_LIBRARIES").unwrap()), own.join(name))
-                .unwrap();
-        }
-        own.to_str().unwrap().to_owned()
-    };
-    let cases: [(_, _, &[&str]); 7] = [
-        ("LD_LIBRARY_PATH", &*only(&[]), &["driver (libcuda) was not found", "nvidia.com", "chose cpu"]),
-        ("LD_LIBRARY_PATH", &only(&["libcuda.so"]), &["(libnvrtc) was not found", "pip install nvidia-cuda-nvrtc"]),
-        ("LD_LIBRARY_PATH", &only(&["libcuda.so", "libnvrtc.so"]), &["(libcublas) was not found", "pip install"]),
-        ("STAND_IN_DRIVER_VERSION", "12040", &["is for CUDA 12.4, but 12.8 is needed"]),
-        ("STAND_IN_DRIVER_VERSION", "12090", &["NVRTC is of CUDA 13", "use NVRTC 12"]),
-        ("STAND_IN_INIT_ERROR", "100", &["cuInit failed with CUDA_ERROR_NO_DEVICE (", "chose cpu"]),
-        ("STAND_IN_MEMORY", "1000", &["bytes are needed", "`cuda:0`"]),
-    ];
-    for (variable, value, parts) in cases {
-        let output = alone(NAME, &[(variable, value)]);
-        assert!(parts.iter().all(|part| output.contains(part)), "{parts:?} are not all in: {output}");
-    }
-    fs::remove_dir_all(folder).unwrap();
-}
-
-#[test]
-#[ignore = "needs the stand-in"]
 fn compiled_kernels_are_kept_on_disk_and_a_damaged_file_is_made_again() -> Result<()> {
-    const NAME: &str = "compiled_kernels_are_kept_on_disk_and_a_damaged_file_is_made_again";
+    const NAME: &str = "stand_in::compiled_kernels_are_kept_on_disk_and_a_damaged_file_is_made_again";
     if is_alone() {
         let g = GraphBuilder::new();
         let y = g.constant((crate::common::Batch.of(2),), &[1i64, 0]).one_hot(crate::common::Class.of(2)).output();

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 
 namespace stand_in {
@@ -28,6 +29,9 @@ int currentDevice();
 // For a call that allocates or waits: fails without a context, and fails and spoils the capture if this thread has
 // begun one.
 CUresult checkOutsideCapture(const char* call);
+
+// Whether the environment has this variable.
+inline bool isAsked(const char* variable) { return std::getenv(variable) != nullptr; }
 
 // Prints a line on standard error.
 [[gnu::format(printf, 1, 2)]] void explain(const char* format, ...);

@@ -2,13 +2,17 @@
 
 mod agreement;
 pub mod models;
+mod random;
 mod runs;
 mod steps;
+mod strategies;
 mod traced;
 
 pub use agreement::*;
+pub use random::*;
 pub use runs::*;
 pub use steps::*;
+pub use strategies::*;
 pub use traced::*;
 
 /// Gives the names of all scenarios to a macro.
@@ -34,6 +38,15 @@ macro_rules! each {
             a_traced_loss_is_pooled_over_ranks_and_a_read_spoils_no_backward
             traced_ranks_agree_on_first_values_states_and_failures
             a_traced_run_resumes_on_other_ranks
+            sharded_weights_match_one_process
+            a_pipeline_matches_one_process
+            a_pipeline_gives_outputs_accumulates_and_skips_a_bad_batch
+            an_unchanged_model_is_split_layer_by_layer
+            a_wrong_strategy_is_refused_on_all_ranks
+            a_model_of_three_times_a_ranks_memory_trains_within_its_prediction
+            the_search_finds_a_strategy_that_matches_one_process
+            random_strategies_on_random_graphs_match_one_process
+            a_checkpoint_in_pieces_is_whole_or_refused
             the_link_is_measured_alike_on_all_ranks
         }
     };

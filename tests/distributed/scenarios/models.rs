@@ -10,7 +10,7 @@ use slotgrad::prelude::*;
 use slotgrad::session::SessionBuilder;
 use slotgrad::session::phase::Training;
 
-axes!(pub Batch, pub Feature, pub Hidden, pub Class, Seq, Embed, Head, Channel, Height, Width);
+axes!(pub Batch, pub Feature, pub Hidden, pub Class, pub Seq, pub Embed, pub Head, pub Channel, pub Height, pub Width, pub Row);
 
 pub const BATCH: usize = 11;
 pub const SEQ: usize = 3;
@@ -23,7 +23,7 @@ pub struct Model {
     pub features: Input,
     labels: Input<i64>,
     pub logits: Output<(Batch, Class)>,
-    loss: Output,
+    pub loss: Output,
 }
 
 type Features<'g> = Tensor<'g, (Batch, Feature)>;
@@ -55,10 +55,17 @@ impl Model {
 
 /// One thread of the CPU, or the rank's GPU if `TEST_GPU` is set.
 pub fn device() -> Device {
+    device_from(Device::builder())
+}
+
+pub fn device_from(builder: slotgrad::device::DeviceBuilder) -> Device {
+    let (builder, gpu) = (builder.threads(1), Ranks::world().unwrap().local_rank());
     if std::env::var_os("TEST_GPU").is_some() {
-        return Device::cuda(Ranks::world().unwrap().local_rank()).unwrap();
+        builder.build_cuda(slotgrad::cuda::Options::new(gpu))
+    } else {
+        builder.build()
     }
-    Device::builder().threads(1).build().unwrap()
+    .unwrap()
 }
 
 pub fn perceptron() -> Model {
@@ -99,6 +106,28 @@ pub fn transformer() -> Model {
         let hidden = x.layer_norm("norm2", Embed).replicate().linear("up", Hidden.of(13)).gelu();
         let x = x + hidden.linear("down", Embed.of(WIDTH)).reduction();
         x.mean(Seq).replicate().linear("head", Class.of(CLASSES)).combine()
+    })
+}
+
+/// Four residual blocks with no parallel operator. The last layer has the weight of the first.
+pub fn unsplit() -> Model {
+    Model::new(|x| {
+        let table = x.graph().weight("table", (Row.of(16), Embed.of(WIDTH)), Init::normal(0.0, 0.3));
+        let x = x.unflatten(Feature, Seq.of(SEQ), Row);
+        let mut x = x.argmax(Row).embedding_with(table) + x.linear("embed", Embed.of(WIDTH));
+        for layer in 0..2 {
+            x = x.scope(format!("layers.{layer}"), |x| {
+                let (normed, over) = (x.layer_norm("norm1", Embed), Attend::over(Seq).causal(true));
+                let x = x + normed.multi_head_attention(
+                    "attention",
+                    normed,
+                    normed,
+                    MultiHead::new(Head.of(5), over).rotary(100.0),
+                );
+                x + x.layer_norm("norm2", Embed).linear("up", Hidden.of(13)).gelu().linear("down", Embed.of(WIDTH))
+            });
+        }
+        x.mean(Seq).linear_with(table).slice(0, Row.of(CLASSES)).rename(Row, Class)
     })
 }
 

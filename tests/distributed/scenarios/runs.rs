@@ -88,11 +88,11 @@ pub fn the_trainer_matches_one_process_and_stops_together() -> Result<()> {
 /// Each part of the run resumes the checkpoint of the part before. One part runs on the first rank alone.
 pub fn a_checkpoint_resumes_with_another_strategy() -> Result<()> {
     let (model, world, folder) = (models::transformer(), Ranks::world()?, Folder::new("resume")?);
-    let settings = || model.training(AdamW::new(0.01).eps(1e-3)).schedule(Schedule::cosine(15, 0.1));
+    let settings = || model.training(AdamW::new(0.01).eps(1e-3)).schedule(Schedule::cosine(18, 0.1));
     let trainer = |steps| Trainer::for_steps(steps).validate_every(3).stop_flag(Arc::default());
     let resuming = |steps| trainer(steps).checkpoints(Checkpoints::new(&folder.0));
     let mut alone = settings().build()?;
-    let expected = fit(trainer(15), &model, &mut alone, |_| {})?;
+    let expected = fit(trainer(18), &model, &mut alone, |_| {})?;
 
     let (split, sharded) = (Parallel::tensor(world.count()), Parallel::data().shard_optimizer());
     let both = if world.count() % 2 == 0 { Parallel::tensor(2).shard_optimizer() } else { split };
@@ -104,9 +104,11 @@ pub fn a_checkpoint_resumes_with_another_strategy() -> Result<()> {
         fit(resuming(9), &model, &mut settings().build()?, |done| assert!(done > 6))?;
     }
     world.barrier()?;
-    fit(resuming(12), &model, &mut settings().parallel(sharded).build()?, |done| assert!(done > 9))?;
+    for (steps, parallel) in [(12, Parallel::data().shard_weights()), (15, Parallel::pipeline(world.count()))] {
+        fit(resuming(steps), &model, &mut settings().parallel(parallel).build()?, |done| assert!(done > steps - 3))?;
+    }
     let mut session = settings().parallel(split).build()?;
-    let outcome = fit(resuming(15), &model, &mut session, |done| assert!(done > 12))?;
+    let outcome = fit(resuming(18), &model, &mut session, |done| assert!(done > 15))?;
     assert_close(&figures(&outcome), &figures(&expected), "the history");
     assert_weights(&session, &alone);
 
@@ -123,5 +125,50 @@ pub fn a_checkpoint_resumes_with_another_strategy() -> Result<()> {
 
     // The first rank's trouble with the folder is everyone's.
     assert_fails(Checkpoints::new(&file).save(&session, &()), "this is a file");
+    folder.remove()
+}
+
+pub fn a_checkpoint_in_pieces_is_whole_or_refused() -> Result<()> {
+    let (model, world, folder) = (models::unsplit(), Ranks::world()?, Folder::new("pieces")?);
+    let build = || model.training(AdamW::new(0.01)).parallel(Parallel::data().shard_weights()).build();
+    let (mut session, mut checkpoints) = (build()?, Checkpoints::new(&folder.0).keep(2));
+    for step in 0..4 {
+        session.forward(&samples(step, 0..2).feed(&model))?.backward()?.update()?;
+        checkpoints.save_best(&session, &())?;
+        checkpoints.save(&session, &step)?;
+    }
+    let files = Vec::from_iter(std::fs::read_dir(&folder.0).unwrap().map(|entry| entry.unwrap().path()));
+    let pieces = Vec::from_iter(files.iter().filter(|file| file.to_string_lossy().contains(".safetensors.rank-")));
+    assert_eq!((pieces.len(), files.len()), (3 * world.count(), 3 * world.count() + 4), "{files:?}");
+    let largest = pieces.iter().map(|file| file.metadata().unwrap().len() as usize).max().unwrap();
+    assert!(largest < 3 * size_of::<f32>() * model.graph.parameter_count() / world.count() * 5 / 4);
+    let latest = checkpoints.list()?.pop().unwrap();
+    assert_eq!(WeightFile::open(&latest)?.get("table")?, session.weights().get("table")?);
+
+    // The resumed run goes on bit for bit.
+    let mut resumed = build()?;
+    assert_eq!(checkpoints.resume(&mut resumed)?, Some(3));
+    for each in [&mut session, &mut resumed] {
+        each.forward(&samples(4, 0..2).feed(&model))?.backward()?.update()?;
+    }
+    assert_eq!(resumed.weights().get("table")?, session.weights().get("table")?);
+
+    let of_last_rank = |main: &std::path::Path| {
+        let start = format!("{}.rank-{}-", main.display(), world.count() - 1);
+        pieces.iter().find(|file| file.to_string_lossy().starts_with(&start)).unwrap()
+    };
+    let (piece, older) = (of_last_rank(&latest), of_last_rank(&checkpoints.list()?[0]));
+    let faults: [(&dyn Fn() -> std::io::Result<()>, _); 3] = [
+        (&|| std::fs::File::options().write(true).open(piece)?.set_len(999), "checksum is wrong"),
+        (&|| std::fs::copy(older, piece).map(drop), "not the file that was saved"),
+        (&|| std::fs::remove_file(piece), "which is missing"),
+    ];
+    for (fault, message) in faults {
+        world.barrier()?;
+        (world.rank() == 0).then(|| fault().unwrap());
+        world.barrier()?;
+        assert_fails(checkpoints.resume::<usize>(&mut resumed), message);
+        assert_eq!(resumed.steps(), 5);
+    }
     folder.remove()
 }

@@ -14,14 +14,23 @@ const STEPS: usize = 20;
 const MAX_NORM: f32 = 0.5;
 
 /// Adam would blow up the rounding of a gradient that is zero, as that of a key's bias is, without a larger `eps`.
-fn adam() -> AdamW {
+pub(super) fn adam() -> AdamW {
     AdamW::new(0.01).eps(1e-3)
 }
 
 /// Trains with `parallel` and without, and gives both sessions.
-fn compare(model: &Model, settings: SessionBuilder<Training>, parallel: Parallel) -> Result<[Session; 2]> {
-    let (mut alone, mut session, mut clipped) = (settings.clone().build()?, settings.parallel(parallel).build()?, 0);
-    for step in 0..STEPS {
+pub(super) fn compare(model: &Model, settings: SessionBuilder<Training>, parallel: Parallel) -> Result<[Session; 2]> {
+    compare_with(model, settings.clone(), settings.parallel(parallel), STEPS)
+}
+
+pub(super) fn compare_with(
+    model: &Model,
+    alone: SessionBuilder<Training>,
+    parallel: SessionBuilder<Training>,
+    steps: usize,
+) -> Result<[Session; 2]> {
+    let (mut alone, mut session, mut clipped) = (alone.build()?, parallel.build()?, 0);
+    for step in 0..steps {
         let (all, own) = (samples(step, 0..BATCH), samples(step, share(step, session.ranks())));
         let expected = alone.forward(&all.feed(model))?.backward()?.clip_norm(MAX_NORM).update()?;
         let report = session.forward(&own.feed(model))?.backward()?.clip_norm(MAX_NORM).update()?;
@@ -30,7 +39,7 @@ fn compare(model: &Model, settings: SessionBuilder<Training>, parallel: Parallel
         assert_shared(&figures, "the report");
         clipped += usize::from(figures[1] > MAX_NORM);
     }
-    assert!(clipped > 0, "no step was clipped");
+    assert!(clipped > 0 || steps < STEPS, "no step was clipped");
     assert_weights(&session, &alone);
     let feed = samples(99, 0..4);
     let expected = alone.predict(&feed.feed(model), model.logits)?.to_vec();
@@ -39,7 +48,7 @@ fn compare(model: &Model, settings: SessionBuilder<Training>, parallel: Parallel
 }
 
 /// The mean over all ranks of one session's bytes as a share of the other's.
-fn mean_share(own: usize, whole: usize) -> Result<f64> {
+pub(super) fn mean_share(own: usize, whole: usize) -> Result<f64> {
     let (world, mut sum) = (Ranks::world()?, [own as f64 / whole as f64]);
     world.sum(&mut sum).map(|()| sum[0] / world.count() as f64)
 }
@@ -187,7 +196,7 @@ pub fn an_update_that_overflows_on_one_rank_is_discarded_on_all() -> Result<()> 
 }
 
 /// Steps against the gradient over its norm.
-struct Normalised;
+pub(super) struct Normalised;
 
 impl slotgrad::optim::Optimizer for Normalised {
     fn rate(&self) -> f32 {

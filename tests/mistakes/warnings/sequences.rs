@@ -102,6 +102,14 @@ fn m62_predicting_the_next_token_while_seeing_it() {
 }
 
 #[test]
+fn m62_in_windows_that_each_start_one_token_later() {
+    let all = &text()[0];
+    let [tokens, next] =
+        [0, 1].map(|shift| Vec::from_iter((0..4).flat_map(|row| all[row + shift..][..LENGTH].to_vec())));
+    assert_warns(Lint::SeesNextToken, "`causal`", |wrong| language_model(&tokens, &next, |x| attended(x, !wrong)));
+}
+
+#[test]
 fn m62_in_a_trace_that_cuts_its_labels_from_its_tokens() {
     assert_warns(Lint::SeesNextToken, "`causal`", |wrong| {
         let mut session = Session::traced().optimizer(Adam::new(0.01)).build()?;

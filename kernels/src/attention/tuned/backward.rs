@@ -22,13 +22,13 @@ use crate::{Engine, Store};
 
 /// What the items of a pass own.
 #[derive(Clone, Copy, PartialEq)]
-enum Cut {
+enum Division {
     Heads,
     Queries,
     Keys,
 }
 
-impl Cut {
+impl Division {
     fn passes(engine: &Engine, attention: &Attention) -> &'static [Self] {
         let threads = engine.workers(pieces(engine, attention, Self::Queries.items(attention)));
         // Two passes have seven products for each tile, and one has five.
@@ -58,7 +58,7 @@ fn buffer_lens(attention: &Attention) -> [usize; 5] {
 }
 
 pub fn backward_scratch(engine: &Engine, attention: &Attention) -> usize {
-    let items = Cut::passes(engine, attention).iter().fold(0, |most, cut| cut.items(attention).max(most));
+    let items = Division::passes(engine, attention).iter().fold(0, |most, cut| cut.items(attention).max(most));
     engine.workers(pieces(engine, attention, items)) * buffer_lens(attention).iter().sum::<usize>()
 }
 
@@ -77,9 +77,9 @@ pub fn backward(
         [(gradients.dq, depth), (dbias, keys), (gradients.dk, depth), (gradients.dv, value_depth)]
             .map(|(target, features)| Some(Shared::new(target?, features)));
     let lens = buffer_lens(attention);
-    for &cut in Cut::passes(engine, attention) {
-        let of_queries = [&dq, &dbias].map(|shared| shared.as_ref().filter(|_| cut != Cut::Keys));
-        let of_keys = [&dk, &dv].map(|shared| shared.as_ref().filter(|_| cut != Cut::Queries));
+    for &cut in Division::passes(engine, attention) {
+        let of_queries = [&dq, &dbias].map(|shared| shared.as_ref().filter(|_| cut != Division::Keys));
+        let of_keys = [&dk, &dv].map(|shared| shared.as_ref().filter(|_| cut != Division::Queries));
         if of_queries.iter().chain(&of_keys).all(Option::is_none) {
             continue;
         }
@@ -92,7 +92,7 @@ pub fn backward(
                 let own = |axis, len: usize, block| {
                     if cut == axis { part * block..len.min((part + 1) * block) } else { 0..len }
                 };
-                let (queries, keys) = (own(Cut::Queries, queries, QUERIES), own(Cut::Keys, keys, KEYS));
+                let (queries, keys) = (own(Division::Queries, queries, QUERIES), own(Division::Keys, keys, KEYS));
                 // SAFETY: in a pass that computes these gradients, each item has its own keys.
                 let mut of_keys = of_keys.map(|shared| Some(unsafe { shared?.sums(sample, kv_head, keys.clone()) }));
                 let is_tainted = are_tainted(engine.isa(), attention, inputs, [sample, kv_head]);

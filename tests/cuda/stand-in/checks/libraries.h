@@ -1,4 +1,4 @@
-// cuBLAS and cuDNN, against their definitions.
+// cuBLASLt, against its definition and its rules. The reference cases check cuDNN's values against PyTorch's.
 #pragma once
 
 #include <library_types.h>
@@ -6,38 +6,43 @@
 #include "harness.h"
 
 extern "C" {
-int cublasCreate_v2(void**);
-int cublasSetStream_v2(void*, CUstream);
-int cublasGemmStridedBatchedEx_64(void*, int, int, int64_t, int64_t, int64_t, const float*, CUdeviceptr, int, int64_t,
-                                  long long, CUdeviceptr, int, int64_t, long long, const float*, CUdeviceptr, int,
-                                  int64_t, long long, int64_t, int, int);
-int cudnnCreate(void**);
-int cudnnSetStream(void*, CUstream);
-int cudnnCreateTensorDescriptor(void**);
-int cudnnCreateFilterDescriptor(void**);
-int cudnnCreateConvolutionDescriptor(void**);
-int cudnnSetTensor4dDescriptor(void*, int, int, int, int, int, int);
-int cudnnSetFilter4dDescriptor(void*, int, int, int, int, int, int);
-int cudnnSetConvolution2dDescriptor(void*, int, int, int, int, int, int, int, int);
-int cudnnSetConvolutionGroupCount(void*, int);
-using Pass = int(void*, const float*, void*, CUdeviceptr, void*, CUdeviceptr, void*, int, CUdeviceptr, size_t,
-                 const float*, void*, CUdeviceptr);
-Pass cudnnConvolutionForward, cudnnConvolutionBackwardData, cudnnConvolutionBackwardFilter;
+int cublasLtCreate(void**);
+int cublasLtMatmulDescCreate(void**, int, int);
+int cublasLtMatrixLayoutCreate(void**, int, uint64_t, uint64_t, int64_t);
+int cublasLtMatmulPreferenceCreate(void**);
+using Setter = int(void*, int, const void*, size_t);
+Setter cublasLtMatmulDescSetAttribute, cublasLtMatrixLayoutSetAttribute, cublasLtMatmulPreferenceSetAttribute;
+int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int*);
+int cublasLtMatmul(void*, void*, const float*, CUdeviceptr, void*, CUdeviceptr, void*, const float*, CUdeviceptr, void*, CUdeviceptr, void*,
+                   const void*, CUdeviceptr, size_t, CUstream);
 }
 
 // A batch of two products, whose matrices C interleave.
 struct Product {
     int transposeA = 0, transposeB = 0, m = 19, n = 6, k = 5, lda = 20, ldb = 7, ldc = 40, strideC = 20;
-    int type = CUDA_R_32F, compute = 68;
+    int type = CUDA_R_32F, compute = 68, alignment = 4;
     float alpha = 2, beta = 3;
     CUdeviceptr a = upload(pattern(800)), b = upload(pattern(100)), c = upload(pattern(240));
 
+    static void* layout(int type, bool isTransposed, int rows, int columns, int leading, int64_t stride) {
+        void* made;
+        const int count = 2;
+        OK(cublasLtMatrixLayoutCreate(&made, type, isTransposed ? columns : rows, isTransposed ? rows : columns, leading));
+        OK(cublasLtMatrixLayoutSetAttribute(made, 5, &count, 4) || cublasLtMatrixLayoutSetAttribute(made, 6, &stride, 8));
+        return made;
+    }
+
     int run() {
-        void* handle;
-        OK(cublasCreate_v2(&handle));
-        OK(cublasSetStream_v2(handle, stream));
-        return cublasGemmStridedBatchedEx_64(handle, transposeA, transposeB, m, n, k, &alpha, a, type, lda, 400, b,
-                                             type, ldb, 50, &beta, c, CUDA_R_32F, ldc, strideC, 2, compute, -1);
+        void *handle, *product, *wishes, *ofA = layout(type, transposeA, m, k, lda, 400), *ofB = layout(type, transposeB, k, n, ldb, 50);
+        void* ofC = layout(CUDA_R_32F, false, m, n, ldc, strideC);
+        int64_t suggestion[12];
+        int found, schemes = 2;
+        OK(cublasLtCreate(&handle) || cublasLtMatmulDescCreate(&product, compute, CUDA_R_32F) || cublasLtMatmulPreferenceCreate(&wishes));
+        OK(cublasLtMatmulDescSetAttribute(product, 3, &transposeA, 4) || cublasLtMatmulDescSetAttribute(product, 4, &transposeB, 4));
+        OK(cublasLtMatmulPreferenceSetAttribute(wishes, 3, &schemes, 4));
+        for (int name = 5; name <= 8; name++) OK(cublasLtMatmulPreferenceSetAttribute(wishes, name, &alignment, 4));
+        OK(cublasLtMatmulAlgoGetHeuristic(handle, product, ofA, ofB, ofC, ofC, wishes, 1, suggestion, &found));
+        return cublasLtMatmul(handle, product, &alpha, a, ofA, b, ofB, &beta, c, ofC, c, ofC, suggestion, upload(Floats(1024)), 4096, stream);
     }
 };
 
@@ -51,47 +56,6 @@ inline float square(int type, int compute, uint32_t bits) {
     OK(cuMemsetD8Async(product.c, 0xff, 4, stream));
     OK(product.run());
     return download(product.c)[0];
-}
-
-inline void checkConvolution() {
-    // Two groups of two inputs and three outputs; padding 1 and 0, strides 2 and 1, dilations 1 and 2.
-    void *handle, *x, *w, *y, *convolution;
-    OK(cudnnCreate(&handle) || cudnnSetStream(handle, stream));
-    OK(cudnnCreateTensorDescriptor(&x) || cudnnSetTensor4dDescriptor(x, 1, 0, 2, 4, 5, 6));
-    OK(cudnnCreateFilterDescriptor(&w) || cudnnSetFilter4dDescriptor(w, 0, 1, 6, 2, 3, 2));
-    OK(cudnnCreateTensorDescriptor(&y) || cudnnSetTensor4dDescriptor(y, 1, 0, 2, 6, 3, 4));
-    OK(cudnnCreateConvolutionDescriptor(&convolution) ||
-       cudnnSetConvolution2dDescriptor(convolution, 1, 0, 2, 1, 1, 2, 1, 0));
-    OK(cudnnSetConvolutionGroupCount(convolution, 2));
-    const Floats xs = pattern(240), ws = pattern(72), ys = pattern(144);
-    Floats xSums = xs, wSums = ws, ySums = ys;
-    for (int output = 0; output < 144; output++) {
-        for (int tap = 0; tap < 12; tap++) {
-            const int channel = output % 6, row = output / 24 % 3 * 2 - 1 + tap / 4,
-                      column = output / 6 % 4 + tap / 2 % 2 * 2;
-            if (row < 0 || row >= 5) continue;
-            const int input = ((output / 72 * 5 + row) * 6 + column) * 4 + channel / 3 * 2 + tap % 2,
-                      weight = channel * 12 + tap;
-            ySums[output] += 2 * xs[input] * ws[weight];
-            xSums[input] += 2 * ys[output] * ws[weight];
-            wSums[weight] += 2 * xs[input] * ys[output];
-        }
-    }
-    const float alpha = 2, beta = 1;
-    const CUdeviceptr xData = upload(xs), wData = upload(ws), yData = upload(ys), workspace = upload(Floats(1000));
-    const CUdeviceptr xResult = upload(xs), wResult = upload(ws), yResult = upload(ys);
-    OK(cudnnConvolutionForward(handle, &alpha, x, xData, w, wData, convolution, 1, workspace, 4000, &beta, y, yResult));
-    OK(cudnnConvolutionBackwardData(handle, &alpha, w, wData, y, yData, convolution, 0, 0, 0, &beta, x, xResult));
-    OK(cudnnConvolutionBackwardFilter(handle, &alpha, x, xData, y, yData, convolution, 1, workspace, 4000, &beta, w,
-                                      wResult));
-    EXPECT(download(yResult, 144) == ySums && download(xResult, 240) == xSums && download(wResult, 72) == wSums);
-    EXPECT(cudnnConvolutionForward(handle, &alpha, x, xData, w, wData, convolution, 1, workspace, 16, &beta, y,
-                                   yResult) == 2000);
-    EXPECT(cudnnConvolutionForward(handle, &alpha, x, xData, w, wData, convolution, 4, 0, 0, &beta, y, yResult) ==
-           3000);
-    OK(cudnnSetTensor4dDescriptor(y, 1, 0, 2, 6, 4, 3));
-    EXPECT(cudnnConvolutionForward(handle, &alpha, x, xData, w, wData, convolution, 0, 0, 0, &beta, y, yResult) ==
-           2000);
 }
 
 inline void checkLibraries() {
@@ -118,10 +82,17 @@ inline void checkLibraries() {
         EXPECT(square(CUDA_R_16BF, 68, 0x4040) == 9 && square(CUDA_R_16F, 68, 0x4200) == 9);
         EXPECT(square(CUDA_R_32F, 77, 0x40400100) == 9 && square(CUDA_R_32F, 68, 0x40400100) > 9);
     });
-    check("wrong products are refused", [] {
-        Product narrow, overlapping, outside;
-        narrow.lda = 18, overlapping.strideC = 22, outside.ldc = 41;
-        EXPECT(narrow.run() == 7 && overlapping.run() == 7 && outside.run() == 7);
+    check("a leading dimension that is too small", "a leading dimension of 18", [] {
+        Product narrow;
+        narrow.lda = 18, narrow.run();
     });
-    check("convolution, its gradients and its refusals", checkConvolution);
+    check("results that overlap", "matrices of D overlap", [] {
+        Product overlapping;
+        overlapping.strideC = 22, overlapping.run();
+    });
+    check("wrong addresses are refused", [] {
+        Product misaligned, outside;
+        misaligned.alignment = 16, outside.ldc = 41;
+        EXPECT(misaligned.run() == 7 && outside.run() == 7);
+    });
 }

@@ -5,6 +5,10 @@
 
 #include "harness.h"
 
+// The header's name means a later call, which older drivers lack.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end);
+
 inline CUevent recordOn(CUstream on) {
     CUevent event;
     OK(cuEventCreate(&event, 0));

@@ -119,12 +119,6 @@ CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
-    TRY(checkDevice(device));
-    *bytes = deviceBytes();
-    return CUDA_SUCCESS;
-}
-
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
     TRY(checkDevice(device));
 #define ATTRIBUTE(name, answer)      \

@@ -68,6 +68,8 @@ public:
 extern thread_local const char* runningWork;
 extern thread_local bool runningKernel;
 void catchSignals();
+// Call it on each thread that runs work. The stack that Rust gives a signal handler is too small to print a fault on.
+void widenSignalStack();
 
 // device.cpp
 extern std::atomic<uint64_t> counters[CounterCount];

@@ -125,6 +125,8 @@ CUresult cuEventQuery(CUevent handle) {
     return record.isComplete() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+// Only the first version of the call, as in a driver for CUDA 12.0.
+#undef cuEventElapsedTime
 CUresult cuEventElapsedTime(float* milliseconds, CUevent startHandle, CUevent endHandle) {
     TRY(checkContext());
     Record start, end;

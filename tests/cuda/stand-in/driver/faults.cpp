@@ -5,6 +5,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <vector>
 
 #include "driver.h"
 
@@ -60,6 +61,14 @@ void catchSignals() {
     action.sa_sigaction = onSignal;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK;
     for (int signal : {SIGSEGV, SIGBUS, SIGFPE}) sigaction(signal, &action, &earlierActions[signal]);
+}
+
+void widenSignalStack() {
+    thread_local std::vector<char> memory;
+    if (!memory.empty()) return;
+    memory.resize(1 << 16);
+    const stack_t stack = {memory.data(), 0, memory.size()};
+    sigaltstack(&stack, nullptr);
 }
 
 // How the description of each of UBSan's checks begins.

@@ -43,6 +43,13 @@ static std::mutex memoryMutex;
 static auto& allocations = *new std::map<const char*, Allocation>;
 static auto& usedBytes = *new std::map<int, size_t>;
 
+// A device's pool keeps what is freed, unless it is left at its default threshold.
+struct Pool {
+    uint64_t threshold = 0, idle = 0;
+    int device;
+};
+static auto& pools = *new std::map<int, Pool>;
+
 // Inaccessible addresses for `bytes`, placed as close to the guard after them as `alignment` allows.
 static char* reserve(size_t bytes, size_t alignment) {
     static void* const space =
@@ -71,6 +78,7 @@ static std::optional<Allocation> allocate(size_t bytes, int owner) {
     if (bytes > capacity || usedBytes[owner] + bytes > capacity) return {};
     const Allocation allocation = {reserve(bytes, 16), bytes, owner};
     usedBytes[owner] += bytes;
+    pools[owner].idle -= std::min(pools[owner].idle, bytes);
     counters[owner == pinned ? LivePinnedAllocations : LiveAllocations]++;
     return allocations[allocation.start] = allocation;
 }
@@ -82,6 +90,8 @@ static std::optional<Allocation> release(const void* start, bool isPinned) {
     const Allocation allocation = found->second;
     allocations.erase(found);
     usedBytes[allocation.owner] -= allocation.bytes;
+    Pool& pool = pools[allocation.owner];
+    pool.idle = std::min(pool.idle + allocation.bytes, pool.threshold);
     counters[isPinned ? LivePinnedAllocations : LiveAllocations]--;
     return allocation;
 }
@@ -126,8 +136,35 @@ extern "C" {
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     TRY(checkContext());
     std::lock_guard lock(memoryMutex);
-    *total = deviceBytes();
-    *free = *total - usedBytes[currentDevice()];
+    *total = deviceBytes() + setting("STAND_IN_MEMORY_OF_OTHERS", 0);
+    *free = deviceBytes() - usedBytes[currentDevice()] - pools[currentDevice()].idle;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice device) {
+    std::lock_guard lock(memoryMutex);
+    pools[device].device = device;
+    *pool = reinterpret_cast<CUmemoryPool>(&pools[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+    if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return CUDA_ERROR_INVALID_VALUE;
+    reinterpret_cast<Pool*>(pool)->threshold = *static_cast<uint64_t*>(value);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
+    std::lock_guard lock(memoryMutex);
+    const Pool& pool = *reinterpret_cast<Pool*>(handle);
+    if (attribute != CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT && attribute != CU_MEMPOOL_ATTR_USED_MEM_CURRENT) return CUDA_ERROR_INVALID_VALUE;
+    *static_cast<uint64_t*>(value) = usedBytes[pool.device] + (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT ? pool.idle : 0);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t) {
+    std::lock_guard lock(memoryMutex);
+    reinterpret_cast<Pool*>(pool)->idle = 0;
     return CUDA_SUCCESS;
 }
 

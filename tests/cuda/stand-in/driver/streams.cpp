@@ -38,6 +38,7 @@ void reach(const Point& point) {
         stream->queue.pop_front();
         stream->running = true;
         lock.unlock();
+        widenSignalStack();
         const char* outer = std::exchange(runningWork, work.name);
         work.run();
         runningWork = outer;

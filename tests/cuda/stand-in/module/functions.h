@@ -75,6 +75,12 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
+// One thread runs at a time.
+inline unsigned long long atomicCAS(unsigned long long* place, unsigned long long expected, unsigned long long value) {
+    const unsigned long long old = *place;
+    return *place = old == expected ? value : old, old;
+}
+
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }

@@ -22,7 +22,7 @@ using namespace stand_in;
 
 namespace {
 
-enum Status { Success = 0, UnhandledCudaError = 1, SystemError = 2, InvalidArgument = 4, InvalidUsage = 5 };
+enum Status { Success = 0, UnhandledCudaError = 1, SystemError = 2, InvalidArgument = 4, InvalidUsage = 5, RemoteError = 6 };
 enum Type { Uint8 = 1, Float32 = 7, Float64 = 8 };
 constexpr int sum = 0, noRoot = -1, mostRanks = 8;
 constexpr size_t chunkBytes = 1 << 16;
@@ -78,7 +78,8 @@ struct Communicator {
     }
 
     void run(const Call& call) const {
-        if (!isDeviceRange(call.from, call.bytes) || !isDeviceRange(call.to, call.bytes)) fault("not device memory");
+        const bool receives = call.type == Uint8 || call.root == noRoot || call.root == rank;
+        if (!isDeviceRange(call.from, call.bytes) || (receives && !isDeviceRange(call.to, call.bytes))) fault("not device memory");
         seat(rank).call = call;
         for (size_t done = 0; done < call.bytes; done += chunkBytes) {
             const size_t bytes = std::min(chunkBytes, call.bytes - done);
@@ -90,10 +91,10 @@ struct Communicator {
                     fault("the ranks %d and %d are in different collectives", rank, other);
                 }
             }
-            if (call.root != noRoot) {
+            if (call.type == Uint8) {
                 std::memcpy(call.to + done, seat(call.root).bytes, bytes);
             } else if (call.type == Float32) {
-                add<float>(call.to + done, bytes);
+                if (receives) add<float>(call.to + done, bytes);
             } else {
                 add<double>(call.to + done, bytes);
             }
@@ -122,12 +123,21 @@ struct Pending {
 thread_local int depth = 0;
 thread_local std::vector<Pending> pending;
 
+// Whether this rank's collectives are to behave as if another had been lost: NCCL may know of that, or only wait.
+bool isLost(const char* how) {
+    const char* asked = std::getenv("STAND_IN_LOST_PEER");
+    return asked && std::strcmp(asked, how) == 0;
+}
+
 Status flush() {
     for (const Pending& each : std::exchange(pending, {})) {
         const auto work = [each] {
             each.communicator->queued--;
+            while (isLost("silent")) sleep(1);
             each.communicator->run(each.call);
         };
+        // A look at an event runs one piece of work, so this makes the first look find the collective unfinished.
+        for (int piece = 0; piece < 1000 && isLost("reported"); piece++) enqueue(each.stream, "a wait for a lost peer", [] {});
         each.communicator->stream = each.stream;
         if (enqueue(each.stream, "an NCCL collective", work) != CUDA_SUCCESS) return UnhandledCudaError;
         each.communicator->queued++;
@@ -147,7 +157,14 @@ Status submit(Communicator* communicator, CUstream stream, const Call& call) {
 
 extern "C" {
 
-const char* ncclGetErrorString(int) { return "see the stand-in's message"; }
+const char* ncclGetErrorString(int status) { return status == RemoteError ? "remote process exited" : "see the stand-in's message"; }
+
+Status ncclCommGetAsyncError(Communicator*, Status* state) {
+    *state = isLost("reported") ? RemoteError : Success;
+    return Success;
+}
+
+Status ncclCommAbort(Communicator*) { return Success; }
 
 Status ncclGetUniqueId(Name* name) {
     std::snprintf(name->path, sizeof name->path, "/slotgrad-nccl-%d-%u", getpid(), std::random_device()());
@@ -195,6 +212,14 @@ Status ncclAllReduce(const char* from, char* to, size_t count, int type, int ope
     if (operation != sum || (type != Float32 && type != Float64)) return refuse(InvalidArgument, "only floats are summed");
     if (!isAligned(from, each) || !isAligned(to, each)) return refuse(InvalidArgument, "a sum is misaligned");
     return submit(communicator, stream, {from, to, count * each, type, noRoot});
+}
+
+Status ncclReduce(const char* from, char* to, size_t count, int type, int operation, int root, Communicator* communicator,
+                  CUstream stream) {
+    if (operation != sum || type != Float32) return refuse(InvalidArgument, "only floats are summed");
+    if (!isAligned(from, 4) || !isAligned(to, 4)) return refuse(InvalidArgument, "a sum is misaligned");
+    if (root < 0 || root >= communicator->count) return refuse(InvalidArgument, "there is no rank %d", root);
+    return submit(communicator, stream, {from, to, count * 4, type, root});
 }
 
 Status ncclBroadcast(const char* from, char* to, size_t count, int type, int root, Communicator* communicator,

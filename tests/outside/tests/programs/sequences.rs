@@ -102,7 +102,9 @@ fn its_slips_are_told_with_their_fixes() -> Result<()> {
     let swapped = model.session.graph().typed_output::<(Class, Batch), f32>("logits").unwrap_err();
     assert!(swapped.to_string().ends_with("its axes are not (Class, Batch)"), "{swapped}");
     let tokens = Feed::new().with(model.tokens, &[1; 5]);
-    for (feed, fix) in [(tokens.clone(), "or one of `lengths`"), (tokens.with(model.lengths, &[2, 3]), "pad the")] {
+    for (feed, fix) in
+        [(tokens.clone(), "or also feed one of `lengths`"), (tokens.with(model.lengths, &[2, 3]), "pad the")]
+    {
         let error = model.session.predict(&feed, model.logits).unwrap_err();
         assert!(error.to_string().contains(fix), "{error}");
     }

@@ -24,7 +24,7 @@ const BLOCK: usize = 64;
 const CHUNK_TILES: usize = 144;
 
 /// How the work on a chunk of tiles is cut.
-struct Cut {
+struct Chunking {
     /// Those of a block of channels, with a row for each tile.
     planes: Planes,
     input_blocks: usize,
@@ -33,7 +33,7 @@ struct Cut {
     parts: usize,
 }
 
-impl Cut {
+impl Chunking {
     fn source_len(&self) -> usize {
         self.input_blocks * self.planes.len()
     }
@@ -60,17 +60,17 @@ impl Winograd<'_> {
         even_blocks(self.tiles, 6, CHUNK_TILES)
     }
 
-    fn cut(&self) -> Cut {
+    fn cut(&self) -> Chunking {
         let [input_blocks, output_blocks] =
             [self.correlation.inputs, self.correlation.outputs].map(|own| own.div_ceil(BLOCK));
         let tiles = self.chunks().next().map_or(0, |chunk| chunk.len());
         let parts = (1..self.pieces)
             .find(|parts| (parts * output_blocks).next_multiple_of(self.pieces) * 4 <= parts * output_blocks * 5);
-        Cut { planes: Planes::new(tiles, BLOCK), input_blocks, output_blocks, parts: parts.unwrap_or(self.pieces) }
+        Chunking { planes: Planes::new(tiles, BLOCK), input_blocks, output_blocks, parts: parts.unwrap_or(self.pieces) }
     }
 
     /// Fills the planes of each block of inputs.
-    fn transform_source(&self, cut: &Cut, source: &[f32], tiles: &Range<usize>, transformed: &mut [f32]) {
+    fn transform_source(&self, cut: &Chunking, source: &[f32], tiles: &Range<usize>, transformed: &mut [f32]) {
         let (planes, transformed) = (cut.planes, Disjoint::new(transformed));
         self.engine.parallel(self.pieces, |piece| {
             let rows = even_part(tiles.len(), 1, self.pieces, piece);
@@ -149,7 +149,7 @@ impl Winograd<'_> {
     }
 
     /// Those of a thread: the planes of `dy`, those of a block's sums, and its taps.
-    fn gradient_lens(cut: &Cut) -> [usize; 3] {
+    fn gradient_lens(cut: &Chunking) -> [usize; 3] {
         [cut.planes.len(), Planes::new(BLOCK, BLOCK).len(), 9 * BLOCK * BLOCK]
     }
 
