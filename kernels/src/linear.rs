@@ -8,7 +8,7 @@ pub use general::{Rows, Weight};
 use crate::extent::assert_dense;
 use crate::matmul::{Epilogue, Matmul, Strides};
 use crate::reduce::sum_rows;
-use crate::{Engine, Target};
+use crate::{Engine, Floats, Target};
 
 /// `y = x · weightᵀ`, where `x` is `[rows, inputs]` and `weight` is `[outputs, inputs]`. Needs no scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +28,13 @@ impl Linear {
         assert_dense("x", x, &[rows, inputs]);
         assert_dense("weight", weight, &[outputs, inputs]);
         assert_dense("y", y, &[rows, outputs]);
-        let product = Matmul { b: Strides::row_major(inputs).transposed(), ..Matmul::new(rows, inputs, outputs) };
-        product.run(engine, x, weight, epilogue, Target::overwrite(y));
+        let (x, weight) = (Floats::F32(x), Weight::Stored(Floats::F32(weight)));
+        self.rows(None).forward(engine, x, weight, epilogue.into(), Target::overwrite(y).into());
+    }
+
+    fn product(&self) -> Matmul {
+        let Self { rows, inputs, outputs } = *self;
+        Matmul { b: Strides::row_major(inputs).transposed(), ..Matmul::new(rows, inputs, outputs) }
     }
 
     /// `dx = dy · weight`. Here and below, `dy` is the gradient from before any ReLU.

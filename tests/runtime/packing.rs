@@ -48,12 +48,10 @@ fn a_packed_copy_follows_every_change_of_its_weights() -> Result<()> {
         }
         for batch in [40, 1, 17] {
             let feed = Feed::new().with(images, &values[..batch * 32 * 64]);
-            assert_close(
-                &packed.predict(&feed, logits)?,
-                &plain.predict(&feed, logits)?,
-                1e-4,
-                &format!("change {change}"),
-            );
+            let expected = training.predict(&feed, logits)?.to_vec();
+            for session in [&mut packed, &mut plain] {
+                assert_eq!(session.predict(&feed, logits)?.to_vec(), expected, "change {change}, batch {batch}");
+            }
         }
         assert_ne!(std::mem::replace(&mut earlier, packed.predict(&all, logits)?.to_vec()), earlier);
     }
@@ -87,6 +85,6 @@ fn a_weight_that_is_unfrozen_is_no_longer_read_from_its_copy() -> Result<()> {
         });
         losses.collect::<Result<Vec<_>>>().unwrap()
     });
-    assert_close(&packed, &plain, 1e-5, "the losses");
+    assert_eq!(packed, plain);
     Ok(())
 }

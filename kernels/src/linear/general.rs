@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Linear, few};
 use crate::matmul::blocked::{Blocked, Sink};
-use crate::matmul::tuned::{fine_pieces_for, grid, pieces_for};
+use crate::matmul::tuned::{fine_pieces_for, grid, is_skinny, pieces_for};
 use crate::matmul::words::{MOST_LANES, MOST_STEPS, Operand, Steps};
 use crate::matmul::{Epilogue, Strides};
 use crate::product::{Finish, lanes, panel_width};
@@ -44,8 +44,17 @@ impl Linear {
 
     /// What [`Self::pack`] makes of the weight. `None` if forward is no faster for it.
     pub fn packing(&self, engine: &Engine) -> Option<Packing> {
-        let packs = self.rows > few::MOST_ROWS && self.inputs > 0 && !engine.is_reference();
-        packs.then(|| Packing { form: 0, len: self.packed_len(engine) })
+        self.is_blocked(engine).then(|| Packing { form: 0, len: self.packed_len(engine) })
+    }
+
+    /// Whether forward always takes the blocked product. No other reads a packed weight, and each sums in an order of
+    /// its own, so only here does packing leave the bits of the result as they are.
+    fn is_blocked(&self, engine: &Engine) -> bool {
+        let Self { rows, inputs, outputs } = *self;
+        !engine.is_reference()
+            && rows > few::MOST_ROWS
+            && inputs > 0
+            && !is_skinny(engine.isa(), [rows, inputs, outputs])
     }
 
     fn packed_len(&self, engine: &Engine) -> usize {
@@ -100,14 +109,15 @@ impl Rows<'_> {
         );
         let is_few = (1..=few::MOST_ROWS).contains(&rows) && (1..=few::MOST_INPUTS).contains(&inputs);
         let is_few = is_few && engine.precision() == Precision::F32 && !engine.is_reference() && packed.is_none();
+        let is_plain = self.is_plain(engine) && !self.layer.is_blocked(engine) && packed.is_none();
         match (x, values, y) {
             (Floats::F32(x), values, AnyTarget::F32(y))
                 if is_few && y.store == Store::Overwrite && (rows == 1 || values.wide().is_none()) =>
             {
                 few::forward(engine, self.layer, x, values, wide(epilogue), y.values)
             }
-            (Floats::F32(x), Floats::F32(values), AnyTarget::F32(y)) if self.is_plain(engine) && packed.is_none() => {
-                self.layer.forward(engine, x, values, wide(epilogue), y.values)
+            (Floats::F32(x), Floats::F32(values), AnyTarget::F32(y)) if is_plain => {
+                self.layer.product().run(engine, x, values, wide(epilogue), y)
             }
             (_, values, y) => {
                 let [left, right] = [x, values].map(|values| Operand::new(values, Strides::row_major(inputs)));

@@ -104,6 +104,12 @@ pub fn grid(isa: Isa, [rows, columns]: [usize; 2], pieces: usize) -> (usize, usi
     grids.min_by_key(cost).unwrap_or((1, 1))
 }
 
+/// Whether a product has too few rows or columns to fill tiles.
+pub fn is_skinny(isa: Isa, [rows, depth, columns]: [usize; 3]) -> bool {
+    // A long depth repays the sums across lanes for a few more rows, and spares the transposition of `b`.
+    rows.min(columns) <= SKINNY || (rows <= 3 * SKINNY && depth >= 64 * lanes(isa))
+}
+
 /// One thread's product, into the block of `c` that has this offset and row stride.
 ///
 /// # Safety
@@ -120,9 +126,7 @@ unsafe fn multiply(
     // SAFETY: the caller's promise.
     let output = || unsafe { Output::shared(c, offset, rows, columns, stride) };
     let is_along_depth = a.strides.column == 1 && b.strides.row == 1 && depth >= 2 * lanes(isa);
-    // A long depth repays the sums across lanes for a few more rows, and spares the transposition of `b`.
-    let is_few = rows.min(columns) <= SKINNY || (rows <= 3 * SKINNY && depth >= 64 * lanes(isa));
-    if is_few && is_along_depth && !rounds {
+    if is_skinny(isa, [rows, depth, columns]) && is_along_depth && !rounds {
         return dot_products(isa, [a, b], depth, finish, output());
     }
     // Packing pays when it transposes, or when scattered rows would be read several times.

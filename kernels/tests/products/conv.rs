@@ -53,20 +53,18 @@ fn check(engines: &[Engine], random: &mut Random, conv: Conv) {
     let run = |engine: &Engine| {
         let [mut y, mut dx, mut dweight, mut dbias] = [&y, &dx, &dweight, &dbias].map(Buffer::clone);
         conv.forward(engine, &x, &weight, y_epilogue, y.target(), &mut stale(conv.forward_scratch(engine)));
-        let mut again = y_before.clone();
-        let mut scratch = stale(conv.forward_scratch(engine));
         if let Some(packing) = conv.packing(engine) {
-            let mut packed = stale(packing.len);
+            let (mut again, mut packed) = (y_before.clone(), stale(packing.len));
+            let mut scratch = stale(conv.forward_scratch(engine));
             conv.pack(engine, &weight, &mut packed);
             conv.forward_packed(engine, &x, &packed, y_epilogue, again.target(), &mut scratch);
-        } else {
-            again.values.clone_from(&y.values);
+            assert!(again.values == y.values, "packing changes the result of {conv:?} on {engine:?}");
         }
         let mut scratch = stale(conv.input_gradient_scratch(engine));
         conv.input_gradient(engine, &dy, &weight, dx_epilogue, dx.target(), &mut scratch);
         let mut scratch = stale(conv.weight_gradient_scratch(engine));
         conv.weight_gradient(engine, &x, &dy, Some(dweight.target()), Some(dbias.target()), &mut scratch);
-        vec![y.values, again.values, dx.values, dweight.values, dbias.values]
+        vec![y.values, dx.values, dweight.values, dbias.values]
     };
     assert_engines_agree(engines, &conv, run);
     assert_rounded_engines_agree(engines, random, 0.0, &conv, run);

@@ -173,3 +173,30 @@ fn rounding_to_blocks_errs_by_less_than_a_level() {
         assert!(errors.iter().all(|&error| error < 1.5 * level) && mean < 0.26 * level, "{kind} errs by {mean}");
     }
 }
+
+/// A model that is loaded for inference packs its weights, and must predict what it did while it was trained.
+#[test]
+fn a_packed_weight_gives_the_same_bits() {
+    let (engines, mut random) = (tuned_engines(), Random(32));
+    let shapes = [[32, 24, 2], [32, 64, 5], [9, 1100, 40], [13, 1100, 9], [20, 9000, 12], [40, 1, 30], [99, 700, 17]];
+    let drawn = Vec::from_iter((0..40).map(|_| [random.size(90), random.size(300), random.size(40)]));
+    let mut compared = 0;
+    for [rows, inputs, outputs] in shapes.into_iter().chain(drawn) {
+        let (layer, bias) = (Linear { rows, inputs, outputs }, random.values(outputs));
+        let [x, weight] = [rows * inputs, outputs * inputs].map(|len| random.values(len));
+        for engine in &engines {
+            let Some(packing) = layer.packing(engine) else { continue };
+            let mut packed = stale(packing.len);
+            layer.pack(engine, Floats::F32(&weight), &mut packed);
+            let [stored, packed] = [Weight::Stored(Floats::F32(&weight)), Weight::Packed(&packed)].map(|weight| {
+                let (mut y, epilogue) =
+                    (stale(rows * outputs), Epilogue { bias: Some(&bias), residual: None, relu: false });
+                layer.rows(None).forward(engine, Floats::F32(&x), weight, epilogue, Target::overwrite(&mut y).into());
+                y
+            });
+            assert!(stored == packed, "{layer:?} on {engine:?}");
+            compared += 1;
+        }
+    }
+    assert!(compared >= 10 * engines.len(), "only {compared} were packed");
+}

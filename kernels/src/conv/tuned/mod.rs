@@ -19,7 +19,7 @@ use winograd::Winograd;
 use super::{Conv, ConvAxis};
 use crate::linear::{Linear, Weight};
 use crate::matmul::tuned::pieces_for;
-use crate::matmul::{Epilogue, Matmul, Strides};
+use crate::matmul::{Epilogue, Matmul};
 use crate::product::{Finish, Output};
 use crate::simd::dispatch;
 use crate::threads::workspace::LINE;
@@ -158,9 +158,9 @@ pub fn forward(
     scratch: &mut [f32],
 ) {
     let (correlation, finish) = (Correlation::forward(conv), Finish { alpha: 1.0, store: y.store, epilogue });
-    if let Some(Linear { rows, inputs, outputs }) = as_linear(conv) {
-        let product = Matmul { b: Strides::row_major(inputs).transposed(), ..Matmul::new(rows, inputs, outputs) };
-        product.run(engine, x, weight, epilogue, y);
+    if let Some(linear) = as_linear(conv) {
+        let (x, weight) = (Floats::F32(x), Weight::Stored(Floats::F32(weight)));
+        linear.rows(None).forward(engine, x, weight, epilogue.into(), y.into());
     } else if depthwise::applies(conv) {
         depthwise::pack_filters(engine, conv, weight, &mut scratch[..depthwise::filters_len(conv)]);
         depthwise::correlate(engine, conv, true, [x, scratch], finish, y.values);
