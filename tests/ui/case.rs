@@ -1,7 +1,5 @@
 //! One mistake: its program, the program with the fix, and what the compiler said.
 
-use std::path::Path;
-
 use crate::read;
 
 const MARK: &str = " //~ ";
@@ -16,10 +14,15 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn load(folder: &Path, name: &'static str) -> Self {
+    pub fn load(name: &'static str) -> Self {
         let [wrong, right, diagnostic] = [("fail", "rs"), ("pass", "rs"), ("fail", "stderr")]
-            .map(|(kind, extension)| read(folder.join(kind).join(name).with_extension(extension)));
+            .map(|(kind, extension)| read(format!("ui-tests/{kind}/{name}.{extension}")));
         Self { name, wrong, right, diagnostic }
+    }
+
+    /// Where the program with the mistake lies.
+    pub fn path(&self) -> String {
+        format!("ui-tests/fail/{}.rs", self.name)
     }
 
     /// The number of the marked line, and the message expected there.
@@ -28,10 +31,10 @@ impl Case {
         marked.unwrap_or_else(|| panic!("{}: no line has `//~`", self.name))
     }
 
-    /// A fault if no error has the expected message.
-    pub fn silence(&self) -> Option<String> {
-        let is_said = self.diagnostic.lines().any(|line| line.starts_with("error") && line.contains(self.mark().1));
-        (!is_said).then(|| format!("{}: the message after `//~` is missing from\n{}", self.name, self.diagnostic))
+    /// A fault if no error in the compiler's output has the expected message.
+    pub fn silence(&self, output: &str) -> Option<String> {
+        let is_said = output.lines().any(|line| line.starts_with("error") && line.contains(self.mark().1));
+        (!is_said).then(|| format!("{}: the message after `//~` is missing from\n{output}", self.name))
     }
 
     /// Each way in which the case or its message falls short.

@@ -3,55 +3,63 @@
 //! A case is a program in `ui-tests/fail`. Its first line is a title, and `//~` marks the line at which the error is
 //! expected, with a part of the message. Its twin in `ui-tests/pass` differs only by the fix.
 //!
-//! The whole messages are compared with their snapshots on the compiler that `ui-tests/compiler.txt` names. Any other
-//! words its part differently, so there each case only has to fail with the message after its mark.
+//! With any compiler, each case must fail with the message after its mark. The whole messages are compared with their
+//! snapshots only on the compiler that `ui-tests/compiler.txt` names, since any other words its own part differently.
 //!
-//! To write the snapshots and the messages in `docs/mistakes.md` again: `TRYBUILD=overwrite cargo test --test ui`
+//! To write the snapshots and the messages in `docs/mistakes.md` again:
+//! `TRYBUILD=overwrite cargo test --test ui -- --ignored`
 
 mod case;
+#[path = "../../examples/exercises/compiler.rs"]
+mod compiler;
 mod twins;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::path::Path;
+use std::{env, fs, thread};
 
 use case::Case;
 
 const CATALOGUE: &str = "docs/mistakes.md";
-const GENERATED: &str = "<!-- The rest of this page is generated: TRYBUILD=overwrite cargo test --test ui -->\n";
-
-/// Tells a copy of this program to write the snapshots of the cases in the folder that it names.
-const COPIES: &str = "SLOTGRAD_UI_COPIES";
+const GENERATED: &str = "<!-- The rest of this page is generated from the snapshots in ui-tests/fail. -->\n";
+const OVERWRITE: &str = "TRYBUILD=overwrite cargo test --test ui -- --ignored";
 
 #[test]
-fn each_mistake_gives_one_error_that_teaches() {
-    if let Some(folder) = env::var_os(COPIES) {
-        return compile(Path::new(&folder));
-    }
-    let (recorded, own) = (Path::new("ui-tests"), compiler());
+fn each_mistake_is_refused_with_its_message() {
+    let (cases, crates) = (cases(), compiler::build(&["exercises"]).unwrap());
+    let compile = |case: &Case| {
+        let mut rustc = compiler::rustc(&crates);
+        rustc.args(["--emit=metadata", "--out-dir", env!("CARGO_TARGET_TMPDIR")]).arg(case.path());
+        case.silence(&String::from_utf8_lossy(&rustc.output().unwrap().stderr))
+    };
+    let share = cases.len().div_ceil(thread::available_parallelism().map_or(1, usize::from));
+    let faults = thread::scope(|scope| {
+        let workers = cases.chunks(share).map(|own| scope.spawn(|| Vec::from_iter(own.iter().filter_map(compile))));
+        Vec::from_iter(Vec::from_iter(workers).into_iter().flat_map(|worker| worker.join().unwrap()))
+    });
+    assert!(faults.is_empty(), "\n{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "trybuild checks every dependency again, in a folder of its own: `.ci/run` runs it"]
+fn each_message_equals_its_snapshot() {
+    let (record, own) = ("ui-tests/compiler.txt", compiler::rustc(&[]).arg("--version").output().unwrap().stdout);
     let overwrites = env::var_os("TRYBUILD").is_some_and(|mode| mode == "overwrite");
     if overwrites {
-        fs::write(recorded.join("compiler.txt"), &own).unwrap();
+        fs::write(record, own).unwrap();
+    } else if read(record).as_bytes() != own {
+        return eprintln!("nothing is compared, since the snapshots are those of {}", read(record));
     }
-    let fresh = (read(recorded.join("compiler.txt")) != own).then(|| compile_copies(recorded));
-    if fresh.is_none() {
-        compile(recorded);
-    }
-    let cases = Vec::from_iter(twins::NAMES.iter().map(|name| Case::load(recorded, name)));
-    let mut faults = Vec::from_iter(cases.iter().flat_map(Case::faults));
-    faults.extend(
-        fresh.iter().flat_map(|folder| twins::NAMES.iter().filter_map(|name| Case::load(folder, name).silence())),
-    );
-
-    let page = read(CATALOGUE);
-    let (written, generated) = page.split_once(GENERATED).expect("the catalogue marks its generated part");
-    let entries = String::from_iter(cases.iter().map(Case::entry));
+    trybuild::TestCases::new().compile_fail("ui-tests/fail/*.rs");
     if overwrites {
-        fs::write(CATALOGUE, format!("{written}{GENERATED}{entries}")).unwrap();
-    } else {
-        assert!(generated == entries, "{CATALOGUE} is out of date: run `TRYBUILD=overwrite cargo test --test ui`");
+        fs::write(CATALOGUE, catalogue()).unwrap();
     }
+}
+
+#[test]
+fn each_snapshot_is_one_error_that_teaches() {
+    let faults = Vec::from_iter(cases().iter().flat_map(Case::faults));
     assert!(faults.is_empty(), "\n{}", faults.join("\n"));
+    assert!(read(CATALOGUE) == catalogue(), "{CATALOGUE} is out of date: run `{OVERWRITE}`");
 }
 
 #[test]
@@ -64,30 +72,15 @@ fn each_case_has_a_twin_that_runs() {
     }
 }
 
-fn compile(folder: &Path) {
-    trybuild::TestCases::new().compile_fail(folder.join("fail/*.rs"));
+fn cases() -> Vec<Case> {
+    twins::NAMES.iter().map(|name| Case::load(name)).collect()
 }
 
-/// Copies the cases, and writes their snapshots beside the copies. trybuild is told to by the environment, which is
-/// safe to set only for a new process.
-fn compile_copies(recorded: &Path) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ui-tests");
-    fs::remove_dir_all(&folder).ok();
-    let cases = twins::NAMES.iter().flat_map(|name| [format!("fail/{name}.rs"), format!("pass/{name}.rs")]);
-    for file in cases.chain(["setup.rs".to_owned()]) {
-        fs::create_dir_all(folder.join(&file).parent().unwrap()).unwrap();
-        fs::copy(recorded.join(&file), folder.join(&file)).unwrap();
-    }
-    let mut writer = Command::new(env::current_exe().unwrap());
-    writer.arg("each_mistake_gives").env(COPIES, &folder).env("TRYBUILD", "overwrite");
-    let output = writer.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stderr, output.stdout].concat()));
-    folder
-}
-
-fn compiler() -> String {
-    let rustc = env::var_os("RUSTC").unwrap_or("rustc".into());
-    String::from_utf8(Command::new(rustc).arg("--version").output().unwrap().stdout).unwrap()
+/// The page of mistakes, with an entry for each snapshot after its written part.
+fn catalogue() -> String {
+    let page = read(CATALOGUE);
+    let (written, _) = page.split_once(GENERATED).expect("the catalogue marks its generated part");
+    format!("{written}{GENERATED}{}", String::from_iter(cases().iter().map(Case::entry)))
 }
 
 fn read(path: impl AsRef<Path>) -> String {
