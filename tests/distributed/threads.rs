@@ -62,13 +62,14 @@ fn launch(count: usize, program: impl Fn() -> Result<()> + Sync) -> Vec<usize> {
 }
 
 /// These run here on four ranks only. `.ci/mpi` runs them on two and three, as it does all others.
-const SLOW: [&str; 6] = [
+const SLOW: [&str; 7] = [
     "a_model_of_three_times_a_ranks_memory_trains_within_its_prediction",
     "random_strategies_on_random_graphs_match_one_process",
     "the_search_finds_a_strategy_that_matches_one_process",
     "an_unchanged_model_is_split_layer_by_layer",
     "a_checkpoint_resumes_with_another_strategy",
     "a_pipeline_matches_one_process",
+    "sharded_weights_match_one_process",
 ];
 
 macro_rules! tests {
@@ -76,7 +77,7 @@ macro_rules! tests {
         #[test]
         fn $name() {
             let fewest = if SLOW.contains(&stringify!($name)) { 4 } else { 2 };
-(fewest..=4).for_each(|count| _ = launch(count, scenarios::$name));
+            (fewest..=4).for_each(|count| _ = launch(count, scenarios::$name));
         }
     )*};
 }
