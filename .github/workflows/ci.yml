@@ -9,9 +9,13 @@ permissions:
   contents: read
 
 jobs:
-  run:
+  linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [run, release]
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,7 +26,7 @@ jobs:
           node-version: "20"
       # PyTorch and the several builds need more room than a runner has left.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+      - run: .ci/${{ matrix.script }}
 
   # `.ci/run` has the tests on Linux.
   test:

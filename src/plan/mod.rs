@@ -140,7 +140,7 @@ pub(crate) struct Launch {
 
 /// The kind of hardware unit that does a launch's arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) enum Units {
     Plain,
     /// Tensor cores, on `f32` that is rounded to 10 bits.

@@ -142,7 +142,7 @@ fn results_of(case: &Case, settings: SessionBuilder<Gradient>, nudge: f32) -> Ve
     results
 }
 
-/// `.ci/run` and the scripts for the GPUs ask for more.
+/// `.ci/release` and the scripts for the GPUs ask for more.
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("RANDOM_GRAPHS").map_or(20, |count| count.parse().unwrap())
 }
