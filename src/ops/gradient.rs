@@ -1,7 +1,7 @@
 //! Derivatives inside a model, which are tensors like any other, and a gradient of one's own for a sub-function.
 
 use super::support::*;
-use crate::builder::bounds::{HasGradient, Scalar};
+use crate::builder::bounds::{HasGradient, OneNumber};
 use crate::error::{Origin, bail};
 use crate::graph::GraphData;
 use crate::graph::construct::Construct;
@@ -26,7 +26,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
     #[track_caller]
     pub fn gradient<T: Shape, F: HasGradient + Element>(self, x: Tensor<'g, T, F>) -> Result<Tensor<'g, T>>
     where
-        S: Scalar,
+        S: OneNumber,
         E: HasGradient,
     {
         pull_back(self.erase(), None, x.erase()).map(Tensor::assume)
@@ -102,7 +102,7 @@ impl<'g, S: Shape, E: Element> Tensor<'g, S, E> {
         direction: Tensor<'g, T>,
     ) -> Result<Tensor<'g, T>>
     where
-        S: Scalar,
+        S: OneNumber,
         E: HasGradient,
     {
         self.gradient(x)?.gradient_from(direction, x)

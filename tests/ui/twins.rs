@@ -34,6 +34,7 @@ twins! {
     m09_stale_activation
     m10_no_loss
     m10_no_optimizer
+    m11_gradient_of_a_tensor_with_axes
     m11_loss_with_axes
     m12_step_dropped
     m15_block_without_its_bound
